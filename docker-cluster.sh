@@ -102,6 +102,7 @@ FROM scratch
 LABEL $label
 COPY root /
 COPY --chown=65532:65532 data /data
+COPY --chown=65532:65532 data /tier
 USER 65532:65532
 ENV RANGELOG_DATA_DIR=/data RANGELOG_LISTEN=0.0.0.0:7400 RANGELOG_PEER_LISTEN=0.0.0.0:7401 RANGELOG_HTTP_LISTEN=0.0.0.0:7402
 ENV RANGELOG_KAFKA_LISTEN=0.0.0.0:9092
@@ -189,10 +190,12 @@ create_node() {
     local node=$1 offset=$2 peers=$3
     local grpc=$((7390 + 10 * node + offset)) http=$((7392 + 10 * node + offset)) kafka=$((9091 + node + offset))
     docker volume create --label "$label" --label "rangelog.node=$node" "$cluster-data$node" >/dev/null
+    docker volume create --label "$label" "$cluster-tier" >/dev/null
     # The networks are private and the ports are on loopback, so the nodes need no passwords or certificates.
     # With no outer name server, looking up a peer that is gone fails at once.
     docker create --name "$cluster-node$node" --label "$label" --label "rangelog.node=$node" \
         --network "$cluster-clients" --dns 127.0.0.1 --dns-search . --volume "$cluster-data$node:/data" \
+        --volume "$cluster-tier:/tier" --env RANGELOG_TIER_URL=file:///tier \
         --publish "127.0.0.1:$grpc:7400" --publish "127.0.0.1:$http:7402" --publish "127.0.0.1:$kafka:19092" "$image" \
         serve --insecure --node-id "$node" --peers "$peers" --peer-advertise "peer$node:7401" --advertise "127.0.0.1:$grpc" \
         --kafka-listen containers=0.0.0.0:9092 --kafka-advertise "containers=$cluster-node$node:9092" \

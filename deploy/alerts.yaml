@@ -79,6 +79,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A compacted topic cannot be cleaned, and keeps growing. `rangelog topic describe` says why."
+      - alert: RangelogObjectStoreFails
+        expr: sum by (job, namespace) (increase(rangelog_tier_failures_total[2m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Uploads or cold reads keep failing, so disks may fill. The nodes' logs say what the object store answers."
       - alert: RangelogGroupFallsBehind
         expr: |
           max by (job, namespace, group, topic) (rangelog_group_lag) > 1000

@@ -93,3 +93,15 @@ tests:
       - expr: count by (alertname, topic) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples: [{ labels: '{alertname="RangelogTransactionHoldsReaders",topic="stuck"}', value: 1 }]
+
+  - name: a short outage of the object store raises nothing, and a long one is one warning
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="rangelog",instance="1"}', values: 1x40 }
+      - { series: 'rangelog_tier_failures_total{job="rangelog",instance="1"}', values: 0+6x3 18x15 18+6x20 }
+      - { series: 'rangelog_tier_failures_total{job="rangelog",instance="2"}', values: 0x19 0+6x20 }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertstate="firing"}', eval_time: 15m, exp_samples: [] }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples: [{ labels: '{alertname="RangelogObjectStoreFails"}', value: 1 }]

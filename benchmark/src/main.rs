@@ -17,7 +17,9 @@ mod progress;
 mod queue;
 mod reconcile;
 mod report;
+mod scale;
 mod subscribe;
+mod tier;
 mod timings;
 mod topic;
 
@@ -51,10 +53,14 @@ struct Cli {
 enum Benchmark {
     /// The cost of keeping a frontend's horizons fresh, beside that of probing one range at a time
     Reconcile(reconcile::Reconcile),
+    /// Memory, throughput, failover, restart and the reconcile pass beside up to a million idle ranges
+    Scale(scale::Scale),
     /// Write throughput, records per sync, and what a node spends on them
     Produce(produce::Produce),
     /// Read throughput
     Consume(consume::Consume),
+    /// Read throughput from the object store, beside a plain download
+    Tier(tier::Tier),
     /// The time to an acknowledgement and to a reader, at fixed rates
     Latency(latency::Latency),
     /// The time from an acknowledgement to a subscriber on another node, and the memory that subscribers take
@@ -111,6 +117,8 @@ impl Bench {
     async fn run(&self, benchmark: Benchmark, report: &mut Report) -> anyhow::Result<()> {
         match benchmark {
             Benchmark::Reconcile(it) => it.run(self, report).await,
+            Benchmark::Scale(it) => it.run(self, report).await,
+            Benchmark::Tier(it) => it.run(self, report).await,
             Benchmark::Produce(it) => it.run(self, report).await,
             Benchmark::Consume(it) => it.run(self, report).await,
             Benchmark::Latency(it) => it.run(self, report).await,

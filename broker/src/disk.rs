@@ -34,6 +34,7 @@ async fn reserve_for_coordinators(cluster: Cluster, store: Store) {
 async fn watch(cluster: Cluster, store: Store) {
     loop {
         sleep(WATCH_INTERVAL).await;
+        cluster.note_free_bytes(store.free_bytes());
         cluster.note_disk_wait(store.unanswered_for()).await;
     }
 }

@@ -9,6 +9,7 @@ use rangelog_peer::{HighWatermark, NodeId, RangeId, RunId, SegmentRef};
 use rangelog_protocol::{Offset, Result};
 use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Primary};
 use rangelog_runtime::{Runtime, Sabotage};
+use tokio::task::consume_budget;
 
 use crate::{
     horizon::{Horizons, Source},
@@ -56,22 +57,28 @@ pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
     let mut old = Arc::new(Metadata::default());
     loop {
         let new = changes.borrow_and_update().clone();
-        let changed = new.changed_ranges(&old);
-        // A sealed range's last segment may have moved, and its children must know where to read its producer table.
-        let has_moved =
-            |range: &&Arc<Range>| old.range(range.id).is_none_or(|was| was.sealed.last() != range.sealed.last());
-        let sealed = changed.iter().filter_map(|&id| new.range(id)).filter(|range| range.active.is_none());
-        let bereft = sealed.filter(has_moved).map(|range| range.topic);
-        let altered = BTreeSet::from_iter(bereft.chain(new.changed_topics(&old)));
-        let altered = altered.into_iter().filter_map(|topic| new.topic_by_id(topic));
-        let ranges = changed.into_iter().chain(altered.flat_map(|topic| topic.ranges.ids()));
-        let assignment = |range| assignment(&new, new.range(range)?, cluster.me(), cluster.run());
-        let assignments = Assignments {
-            changes: ranges.map(|range| (range, assignment(range))).collect(),
-            next_segment: new.next_segment_id(),
-            members: new.members().map(|member| member.id).collect(),
-        };
-        primary.assign(assignments).await;
+        let mut ranges = new.changed_ranges(&old);
+        let mut altered =
+            BTreeSet::from_iter(new.changed_topics(&old).into_iter().filter(|&it| old.topic_by_id(it).is_some()));
+        for &id in &ranges {
+            // A sealed range's last segment may have moved, and its children must know where to read its producer table.
+            let has_moved =
+                |range: &&Arc<Range>| old.range(id).is_none_or(|was| was.sealed.last() != range.sealed.last());
+            altered.extend(new.range(id).filter(|range| range.active.is_none()).filter(has_moved).map(|it| it.topic));
+            consume_budget().await;
+        }
+        ranges.extend(altered.into_iter().filter_map(|it| new.topic_by_id(it)).flat_map(|topic| topic.ranges.ids()));
+
+        let mut changed = Vec::new();
+        for id in ranges {
+            let mut active = [&old, &new].into_iter().filter_map(|it| it.range(id)?.active.as_ref());
+            if active.any(|active| (active.primary, active.run) == (cluster.me(), cluster.run())) {
+                changed.push((id, new.range(id).and_then(|it| assignment(&new, it, cluster.me(), cluster.run()))));
+            }
+            consume_budget().await;
+        }
+        let members = new.members().map(|member| member.id).collect();
+        primary.assign(Assignments { changes: changed, next_segment: new.next_segment_id(), members }).await;
         old = new;
         if changes.changed().await.is_err() {
             return;
@@ -85,13 +92,13 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run) && !active.is_held())?;
     let topic = metadata.topic_by_id(range.topic)?;
     let span = |number| Some(topic.lineage.as_ref()?.get(number)?.span);
-    let stored = |sealed: &Arc<SealedSegment>| predecessor(metadata, sealed);
+    let stored = |sealed: &SealedSegment| predecessor(metadata, sealed);
     let donors = metadata.donors(range).into_iter();
     let donors =
         Vec::from_iter(donors.filter_map(|it| Some(((it.number, span(it.number)?), stored(it.sealed.last()?)))));
     Some(Assignment {
         segment: active.segment,
-        replicas: active.replicas.as_slice().into(),
+        replicas: active.replicas.clone(),
         predecessor: range.sealed.last().map(stored),
         inheritance: span(range.number).filter(|_| !donors.is_empty()).map(|span| Inheritance { span, donors }),
         partition_bases: active.partition_bases.clone(),

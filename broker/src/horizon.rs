@@ -91,12 +91,13 @@ struct Horizon {
     tally: Option<Box<Tally>>,
     /// When the primary last reported the commit point, other than to the reconcile cycle, which skips fresh ranges.
     refreshed: Option<Instant>,
-    watches: FxHashMap<u64, Arc<Signal>>,
+    /// Boxed, since most ranges have none.
+    watches: Option<Box<FxHashMap<u64, Arc<Signal>>>>,
 }
 
 impl Horizon {
     fn wake(&self, range: RangeId) {
-        self.watches.values().for_each(|signal| signal.raise(range));
+        self.watches.iter().flat_map(|watches| watches.values()).for_each(|signal| signal.raise(range));
     }
 }
 
@@ -167,14 +168,14 @@ impl Horizons {
     }
 
     pub(crate) fn is_watched(&self, range: RangeId) -> bool {
-        self.ranges.get(&range).is_some_and(|horizon| !horizon.watches.is_empty())
+        self.ranges.get(&range).is_some_and(|horizon| horizon.watches.is_some())
     }
 
     /// Has `signal` raised when one of `ranges` changes. A reader does this before it reads, so it misses no commit.
     pub(crate) fn watch(self: &Arc<Self>, signal: Arc<Signal>, ranges: Vec<RangeId>) -> Watch {
         let id = self.next_watch.fetch_add(1, SeqCst);
         for mut horizon in ranges.iter().filter_map(|&range| self.entry(range)) {
-            horizon.watches.insert(id, signal.clone());
+            horizon.watches.get_or_insert_default().insert(id, signal.clone());
         }
         Watch { horizons: self.clone(), id, ranges }
     }
@@ -274,7 +275,10 @@ pub(crate) struct Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         for mut horizon in self.ranges.iter().filter_map(|range| self.horizons.ranges.get_mut(range)) {
-            horizon.watches.remove(&self.id);
+            horizon.watches.take_if(|watches| {
+                watches.remove(&self.id);
+                watches.is_empty()
+            });
         }
     }
 }

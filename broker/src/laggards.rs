@@ -19,6 +19,8 @@ const INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) async fn report(cluster: Cluster, primary: Primary) {
     let mut owed = BTreeMap::<(SegmentRef, NodeId), Offset>::new();
+    // The segments that have ever lagged. No other can have been reported, since only its primary reports one.
+    let mut suspects = BTreeSet::new();
     loop {
         sleep(INTERVAL).await;
         let lags = primary.lags().await;
@@ -30,9 +32,11 @@ pub(crate) async fn report(cluster: Cluster, primary: Primary) {
         let lagging: BTreeSet<SegmentRef> = lags.iter().filter(is_overdue).map(|lag| lag.segment).collect();
         owed = lags.iter().map(|lag| ((lag.segment, lag.replica), lag.commit)).collect();
 
-        let active = metadata.ranges().filter_map(|range| range.active.as_ref());
-        let led = active.filter(|active| (active.primary, active.run) == (cluster.me(), cluster.run()));
-        let misjudged = led.filter(|active| active.lagging != lagging.contains(&active.segment));
+        let active = |segment: SegmentRef| metadata.range(segment.range)?.active_segment(segment.id);
+        suspects.extend(&lagging);
+        suspects.retain(|&segment| active(segment).is_some());
+        let misjudged =
+            suspects.iter().filter_map(|&it| active(it)).filter(|it| it.lagging != lagging.contains(&it.segment));
         let changes = misjudged.map(|active| (active.segment, !active.lagging)).collect();
         // A failed report leaves the metadata as it was, so the next turn of the loop sends it again.
         _ = cluster.report_lagging(changes).await;

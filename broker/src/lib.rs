@@ -17,6 +17,7 @@ mod replica_manager;
 mod retry;
 mod server;
 mod sources;
+mod tier;
 mod topics;
 mod transactions;
 mod vacate;
@@ -35,7 +36,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::Result;
 pub use rangelog_replication::{AccumulateConfig, Content, Part};
-use rangelog_replication::{Primary, Replica, Store};
+use rangelog_replication::{Primary, Replica, Store, Tier};
 use rangelog_runtime::Runtime;
 pub use read::{
     Found, Gather, Gathered, Grant, LogProducer, Quiet, RangeRead, Read, ReadMemory, ReadPath, ReadRequest, Run,
@@ -43,6 +44,7 @@ pub use read::{
 };
 pub use replica_manager::ReplicaManagerConfig;
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
+pub use tier::TierBounds;
 pub use topics::{Topics, range_id};
 
 use crate::{
@@ -73,6 +75,8 @@ pub struct BrokerConfig {
     pub sources: Sources,
     /// The bytes that the node may hold for all its readers.
     pub reader_memory: usize,
+    /// The bytes that it may keep of what it has fetched from the object store.
+    pub tier_cache_bytes: usize,
 }
 
 impl Default for BrokerConfig {
@@ -87,6 +91,7 @@ impl Default for BrokerConfig {
             min_replicas: 3,
             sources: Sources::default(),
             reader_memory: 256 << 20,
+            tier_cache_bytes: 128 << 20,
         }
     }
 }
@@ -114,7 +119,9 @@ impl Broker {
         let metadata = cluster.metadata();
         let horizons = Arc::new(Horizons::new(&metadata, config.sources));
 
-        let replica = Replica::start(peers, store);
+        let tier = Tier::start(runtime, config.tier_cache_bytes, tier::finder(cluster.clone()));
+        let replica = Replica::start(peers, store, tier);
+        runtime.spawn("uploader", tier::upload_sealed(runtime.clone(), cluster.clone(), replica.clone()));
         disk::start(runtime, cluster, store, &config.replica_manager);
         replica_manager::start(runtime, cluster.clone(), store, &replica, config.replica_manager);
         let control =
@@ -125,7 +132,7 @@ impl Broker {
         runtime.spawn("laggards", laggards::report(cluster.clone(), primary.clone()));
 
         let index = TransactionIndex::start(runtime, peers, cluster, &primary, &horizons);
-        let prober = Arc::new(Prober::new(runtime, peers, &horizons, index));
+        let prober = Arc::new(Prober::new(runtime, peers, cluster, &horizons, index));
         cleaner::start(runtime, cluster, store, &replica, &primary, &prober, config.cleaner);
         let writes = WritePath::start(runtime, peers, cluster, primary, prober.clone());
         accept_notifications(peers, cluster, &horizons);

@@ -11,7 +11,7 @@ use futures::{
     stream::FuturesUnordered,
 };
 use parking_lot::Mutex;
-use rangelog_cluster::{Metadata, Range};
+use rangelog_cluster::{Cluster, Metadata, Range};
 use rangelog_peer::{HighWatermark, NodeId, Peers, RangeId, messages::ProbeRequest};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{Coalescer, Runtime};
@@ -33,6 +33,7 @@ type Ends = Vec<(RangeId, Result<HighWatermark>)>;
 pub(crate) struct Prober {
     runtime: Runtime,
     peers: Peers,
+    cluster: Cluster,
     /// Every answer to a probe advances these horizons.
     pub horizons: Arc<Horizons>,
     pub index: Arc<TransactionIndex>,
@@ -40,10 +41,17 @@ pub(crate) struct Prober {
 }
 
 impl Prober {
-    pub fn new(runtime: &Runtime, peers: &Peers, horizons: &Arc<Horizons>, index: Arc<TransactionIndex>) -> Self {
+    pub fn new(
+        runtime: &Runtime,
+        peers: &Peers,
+        cluster: &Cluster,
+        horizons: &Arc<Horizons>,
+        index: Arc<TransactionIndex>,
+    ) -> Self {
         Self {
             runtime: runtime.clone(),
             peers: peers.clone(),
+            cluster: cluster.clone(),
             horizons: horizons.clone(),
             index,
             primaries: Mutex::default(),
@@ -78,6 +86,7 @@ impl Prober {
         let mut primaries = self.primaries.lock();
         primaries.retain(|&primary, _| metadata.member(primary).is_some());
         let calls = by_primary.into_iter().map(|(primary, ranges)| {
+            self.cluster.hasten_failover(metadata, ranges.iter().copied());
             let shared = primaries.entry(primary).or_insert_with(|| self.calls_to(primary));
             let answer = shared.ask(|question| ranges.iter().for_each(|&it| *question.entry(it).or_default() |= watch));
             answer.map(move |answer| ranges.into_iter().map(|range| (range, end_of(range, &answer))).collect()).boxed()

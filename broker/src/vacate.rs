@@ -1,12 +1,12 @@
 //! Frees the disks of segments that are kept only for their producer table.
 //!
 //! A range's last sealed segment is kept after its records expire, until the next segment has a producer table of its
-//! own (R6). A range that is idle, or whose disks are full, writes none. So one holder reads the table and puts it into
-//! the metadata, after which all the copies can be deleted.
+//! own (R6). A range that is idle, or whose disks are full, writes none. So one node reads the table and puts it into
+//! the metadata, after which all the copies, and the segment's object, can be deleted.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use rangelog_cluster::{Cluster, Metadata, SealedSegment};
+use rangelog_cluster::{Cluster, Metadata, SealedSegment, Sweep};
 use rangelog_peer::{NodeId, RangeId, SegmentRef};
 use rangelog_protocol::FormatLevel;
 use rangelog_replication::Primary;
@@ -24,7 +24,7 @@ const MAX_KEPT_BYTES: usize = 32 << 20;
 const SEGMENTS_PER_PROPOSAL: usize = 64;
 
 pub(crate) async fn run(cluster: Cluster, primary: Primary) {
-    let mut survey = Survey::default();
+    let mut survey = Survey::of(cluster.metadata()).await;
     loop {
         let due = Vec::from_iter(survey.spent.values().map(|spent| spent.segment));
         sleep(INTERVAL).await;
@@ -64,17 +64,26 @@ struct Spent {
 }
 
 impl Survey {
+    async fn of(metadata: Arc<Metadata>) -> Self {
+        let mut survey = Self::default();
+        Sweep::visit_all(&metadata, |range| survey.note(range.id, None, range.spent_segment())).await;
+        Self { metadata, ..survey }
+    }
+
     fn follow(&mut self, metadata: Arc<Metadata>) {
-        for range in metadata.changed_ranges(&self.metadata) {
-            let kept =
-                |of| spent(of, range).and_then(|sealed| sealed.producers.as_ref()).map_or(0, |table| table.len());
-            self.kept_bytes = self.kept_bytes - kept(&self.metadata) + kept(&metadata);
-            match spent(&metadata, range).filter(|sealed| sealed.producers.is_none()) {
-                Some(sealed) => _ = self.spent.insert(range, Spent { segment: sealed.segment, table_bytes: 0 }),
-                None => _ = self.spent.remove(&range),
-            }
+        let before = std::mem::replace(&mut self.metadata, metadata.clone());
+        for range in metadata.changed_ranges(&before) {
+            self.note(range, spent(&before, range), spent(&metadata, range));
         }
-        self.metadata = metadata;
+    }
+
+    fn note(&mut self, range: RangeId, was: Option<&SealedSegment>, is: Option<&SealedSegment>) {
+        let kept = |spent: Option<&SealedSegment>| spent.and_then(|it| it.producers.as_ref()).map_or(0, |it| it.len());
+        self.kept_bytes = self.kept_bytes - kept(was) + kept(is);
+        match is.filter(|sealed| sealed.producers.is_none()) {
+            Some(sealed) => _ = self.spent.insert(range, Spent { segment: sealed.segment, table_bytes: 0 }),
+            None => _ = self.spent.remove(&range),
+        }
     }
 
     /// Takes segments from `due` until there are enough tables for one proposal.
@@ -93,9 +102,9 @@ impl Survey {
             let room = MAX_TABLE_BYTES.min(MAX_KEPT_BYTES.saturating_sub(self.kept_bytes + bytes));
             let Some(known) = self.spent.get_mut(&segment.range).filter(|it| it.segment == segment) else { continue };
             let sealed = spent(&self.metadata, segment.range).expect("the survey follows this metadata");
-            if known.table_bytes > room
-                || sealed.holders.iter().find(|&&holder| self.metadata.is_alive(holder)) != Some(&me)
-            {
+            let reader = self.metadata.live_holders(sealed).next();
+            let reader = reader.or_else(|| self.metadata.writer_for(sealed).filter(|_| sealed.is_released()));
+            if known.table_bytes > room || reader != Some(me) {
                 continue;
             }
             match primary.read_table(&predecessor(&self.metadata, sealed), Vec::new()).await {

@@ -45,7 +45,8 @@ mod users;
 
 pub use admin::{
     Assignment, Cleaning, ClusterStatus, Lineage, Loss, NodeStatus, OpenTransaction, RangeDescription, RangeOffsets,
-    Recovery, RecoveryReport, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
+    Recovery, RecoveryReport, RestorableTopic, Restorables, RestoreOptions, RestoredRange, RestoredTopic,
+    SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
 };
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;

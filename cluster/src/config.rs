@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_protocol::{ErrorKind, NodeLabel, Result};
+use rangelog_runtime::objects::REQUEST_TIMEOUT;
 
 const MAX_TEXT_LEN: usize = 300;
 
@@ -23,11 +24,15 @@ pub struct ClusterConfig {
     pub liveness_timeout: Duration,
     /// How long a node may be dead before its segments are copied elsewhere.
     pub repair_grace: Duration,
-    /// How long the members must have been steady before primaries are evened out.
+    /// How long the members must have been steady before primaries and disks are evened out.
     pub rebalance_delay: Duration,
+    /// Whether sealed segments are moved to even out the disks, and to spread them over racks.
+    pub rebalances_segments: bool,
+    /// How long an object stays after its last use. It outlasts any request that might still store it.
+    pub object_delete_delay: Duration,
     /// How often a part of the ranges is checked for expired segments.
     pub retention_interval: Duration,
-    /// How many Raft entries are applied between snapshots.
+    /// The fewest Raft entries that are applied between snapshots.
     pub snapshot_entries: u64,
 }
 
@@ -42,6 +47,8 @@ impl Default for ClusterConfig {
             liveness_timeout: Duration::from_millis(1500),
             repair_grace: Duration::from_secs(300),
             rebalance_delay: Duration::from_secs(2),
+            rebalances_segments: true,
+            object_delete_delay: 2 * REQUEST_TIMEOUT,
             retention_interval: Duration::from_secs(1),
             snapshot_entries: 1024,
         }

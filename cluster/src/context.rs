@@ -1,6 +1,7 @@
 //! What every part of a node's control plane shares, and how any of them reaches the leader.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
@@ -21,7 +22,8 @@ use tokio::{
 };
 
 use crate::{
-    ClusterConfig, Identity, Metadata,
+    Ailments, ClusterConfig, Identity, Metadata,
+    ailments::AilmentCounter,
     liveness::Liveness,
     metadata::{level_of, to_settings},
     raft::{Consensus, Leadership},
@@ -55,6 +57,12 @@ pub(crate) struct Context {
     pub decommissioned: watch::Sender<bool>,
     pub disk_full: AtomicBool,
     pub disk_hangs: AtomicBool,
+    pub free_bytes: Mutex<Option<u64>>,
+    /// The tickets of the uploads that this run is working on.
+    pub upload_tickets: Mutex<BTreeSet<u64>>,
+    /// The runs of other nodes that have been shown to have this node's object store. It is held during a check.
+    pub store_sharers: tokio::sync::Mutex<BTreeSet<(NodeId, RunId)>>,
+    ailments: tokio::sync::Mutex<AilmentCounter>,
 }
 
 impl Context {
@@ -85,6 +93,10 @@ impl Context {
             decommissioned: watch::Sender::new(false),
             disk_full: AtomicBool::new(false),
             disk_hangs: AtomicBool::new(false),
+            free_bytes: Mutex::default(),
+            upload_tickets: Mutex::default(),
+            store_sharers: Default::default(),
+            ailments: Default::default(),
         })
     }
 
@@ -98,6 +110,16 @@ impl Context {
 
     pub fn metadata(&self) -> Arc<Metadata> {
         self.published.borrow().clone()
+    }
+
+    pub async fn ailments(&self) -> Ailments {
+        // The metadata is taken under the lock, so that the counter never has to go back.
+        let mut counter = self.ailments.lock().await;
+        counter.count(self.metadata()).await
+    }
+
+    pub fn free_bytes_of(&self, node: NodeId) -> Option<u64> {
+        if node == self.me() { *self.free_bytes.lock() } else { self.liveness.free_bytes_of(node) }
     }
 
     pub fn consensus(&self) -> Result<&Consensus> {

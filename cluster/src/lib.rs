@@ -3,6 +3,7 @@
 //! Every node runs a [`Cluster`], which applies the Raft log and publishes it as immutable [`Metadata`]. The Raft
 //! leader also places segments and runs the controller. Records never pass through here.
 
+mod ailments;
 mod bootstrap;
 mod cluster;
 mod config;
@@ -22,11 +23,14 @@ mod recovery;
 mod run;
 mod seal;
 mod stored;
+mod sweep;
 #[cfg(test)]
 mod tests;
+mod tier;
 mod watchers;
 mod witness;
 
+pub use ailments::Ailments;
 pub use cluster::{Cluster, CopyChange, Reassignment, Seal, Succession};
 pub use config::ClusterConfig;
 pub use credential::{Credential, Hash};
@@ -39,3 +43,5 @@ pub use metadata::{
 pub use placement::Preference;
 pub use recovery::{Loss, Recovery, RecoveryReport};
 pub use stored::Stored;
+pub use sweep::Sweep;
+pub use tier::{Restorable, Restorables, Restoration, Restored, RestoredRange, Uploads, check_store};

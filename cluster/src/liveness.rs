@@ -51,6 +51,7 @@ struct Contact {
     wake: Arc<Notify>,
     /// What its wall clock showed in its last answer, and when that came.
     wall: Option<(i64, Instant)>,
+    free_bytes: Option<u64>,
 }
 
 impl Liveness {
@@ -139,6 +140,11 @@ impl Liveness {
         contacts.iter().filter_map(now).collect()
     }
 
+    /// Another node's free disk, while it answers.
+    pub fn free_bytes_of(&self, node: NodeId) -> Option<u64> {
+        self.contacts.lock().get(&node)?.free_bytes
+    }
+
     async fn beat(self: Arc<Self>, node: NodeId) {
         let mut suspicion = Suspicion::default();
         let mut watched = RunId::default();
@@ -167,7 +173,8 @@ impl Liveness {
     fn record(&self, node: NodeId, mut status: PeerStatus) {
         let mut contacts = self.contacts.lock();
         if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == status.run) {
-            // The wall clock is kept out of the status, or every heartbeat would wake those who watch the statuses.
+            // These two are kept out of the status, or every heartbeat would wake those who watch the statuses.
+            contact.free_bytes = status.answer.as_mut().and_then(|answer| answer.free_bytes.take());
             if let Some(wall_ms) = status.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
                 contact.wall = Some((wall_ms, Instant::now()));
             }

@@ -13,11 +13,11 @@ use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use tokio::time::sleep;
 
 use crate::{
-    Metadata,
     context::Context,
     hung_disk,
     metadata::FormerMember,
     raft::{Consensus, Leadership},
+    tier::uploads,
     witness::Progress,
 };
 
@@ -33,6 +33,7 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
     runtime.spawn("raft supervisor", async move { node.runtime.fail(raft.supervise(&node.leadership).await) });
     runtime.spawn("election watcher", hasten_elections(context.clone(), consensus.clone()));
     runtime.spawn("member watcher", follow_members(context.clone()));
+    runtime.spawn("upload janitor", uploads::abandon_ended(context.clone()));
     runtime.spawn("replication gauge", gauge_under_replication(context.clone()));
 }
 
@@ -47,10 +48,12 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
     if leading_term.is_none() {
         hung_disk::check(&context)?;
     }
+    let is_level_two = metadata.format_level() >= FormatLevel::TWO;
     Ok(PingReply {
         disk_full: context.disk_full.load(Ordering::Relaxed),
         leading_term,
-        wall_ms: (metadata.format_level() >= FormatLevel::TWO).then(|| context.runtime.now_ms()),
+        wall_ms: is_level_two.then(|| context.runtime.now_ms()),
+        free_bytes: context.free_bytes_of(context.me()).filter(|_| is_level_two),
         removed: metadata.former_member(caller).map(|&former| former.into()),
     })
 }
@@ -119,29 +122,11 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
     }
 }
 
-/// Keeps the gauge current. It counts again only the segments that changed, unless members or topics did.
 async fn gauge_under_replication(context: Arc<Context>) {
     let gauge = context.runtime.gauge("rangelog_under_replicated_segments");
-    let mut seen = Arc::<Metadata>::default();
-    let mut segments = 0;
     loop {
-        let metadata = context.metadata();
-        let ranges = metadata.changed_ranges(&seen);
-        // A change of members, topics or assignments may leave a segment short of copies without changing it.
-        if metadata.members().eq(seen.members())
-            && metadata.changed_topics(&seen).is_empty()
-            && !ranges.iter().any(|&range| metadata.is_reassigned(&seen, range))
-        {
-            let changed = Vec::from_iter(ranges.into_iter().flat_map(|range| metadata.changed_segments(&seen, range)));
-            let count =
-                |of: &Metadata| changed.iter().filter(|&&segment| of.is_under_replicated(segment)).count() as u64;
-            segments = segments - count(&seen) + count(&metadata);
-        } else {
-            segments = metadata.under_replicated() - metadata.missing_voters();
-        }
         // Without a leader nothing is recorded, not even the deaths that cost the cluster its majority.
-        gauge.set((segments + metadata.missing_voters()).max(context.leader().is_none().into()) as f64);
-        seen = metadata;
+        gauge.set(context.ailments().await.under_replicated.max(context.leader().is_none().into()) as f64);
         sleep(GAUGE_INTERVAL).await;
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join;
 use rangelog_access::{Authenticator, Logins};
 use rangelog_broker::Broker;
-use rangelog_cluster::{Cluster, ClusterConfig, Identity};
+use rangelog_cluster::{Cluster, ClusterConfig, Identity, check_store};
 use rangelog_delivery::Delivery;
 use rangelog_frontends::{Backend, grpc, http, kafka};
 use rangelog_peer::Peers;
@@ -116,6 +116,9 @@ impl Node {
         }
         let logins = Logins::start(runtime, settings.security.logins).await?;
         let identity = Identity::open(runtime).await?;
+        if settings.tier_url.is_some() {
+            check_store(runtime, identity.node).await?;
+        }
         let peers = Peers::start_over(runtime, peer_network, identity.node, peer, identity.witness());
         let store = if identity.has_cluster() {
             Store::reopen(runtime, settings.store).await?

@@ -6,10 +6,14 @@
 mod decode;
 mod ids;
 pub mod messages;
+mod nodes;
+mod objects;
 mod peers;
 mod transactions;
 
 pub use decode::{Undecodable, decode_whole};
 pub use ids::{HighWatermark, NodeId, Piece, RangeId, RunId, SegmentId, SegmentRef};
+pub use nodes::Nodes;
+pub use objects::{ObjectId, ObjectKind, SegmentObject};
 pub use peers::{Peers, Seeker, Witness};
 pub use transactions::{AbortedTransaction, OpenTransaction, Transaction, Writer};

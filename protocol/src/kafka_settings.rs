@@ -10,7 +10,8 @@ use crate::{
     batch::{BatchRules, Compression, MAX_INFLATED_BYTES},
     cleanup::{CLEANUP_POLICY, CleanupPolicy, DELETE_RETENTION, DIRTY_RATIO, MAX_LAG, MIN_LAG, words_of},
     invalid, majority,
-    units::age,
+    tiering::{self, is_no_limit},
+    units::{age, parse_size},
 };
 
 const MAX_MS: u128 = i64::MAX as u128;
@@ -60,6 +61,10 @@ pub enum Takes {
     Ratio,
     /// From this many milliseconds up, as a plain number or with a unit.
     Age(u64),
+    /// As [`Takes::Age`] from 0, or -1 or -2 for no limit.
+    AgeLimit,
+    /// A number of bytes, plain or with a unit, or -1 or -2 for no limit.
+    SizeLimit,
     /// A [`CleanupPolicy`].
     Policy,
     /// Any text.
@@ -93,8 +98,8 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     since_level_two("follower.replication.throttled.replicas", "", Takes::Anything),
     setting("index.interval.bytes", "4096", Takes::From(0)),
     since_level_two("leader.replication.throttled.replicas", "", Takes::Anything),
-    setting("local.retention.bytes", "-2", Takes::From(-2)),
-    setting("local.retention.ms", "-2", Takes::From(-2)),
+    setting(tiering::LOCAL_BYTES, "-2", Takes::SizeLimit),
+    setting(tiering::LOCAL_AGE, "-2", Takes::AgeLimit),
     setting(MAX_LAG, UNLIMITED, Takes::Age(1)),
     since_level_two(MAX_DECOMPRESSED, "2147483639", Takes::Between(1, 2_147_483_639)),
     setting("message.downconversion.enable", "false", SWITCH),
@@ -109,9 +114,9 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting("preallocate", "false", SWITCH),
     since_level_two("remote.copy.lag.bytes", "-1", Takes::From(-1)),
     since_level_two("remote.copy.lag.ms", "0", Takes::From(-1)),
-    since_level_two("remote.log.copy.disable", "false", SWITCH),
-    since_level_two("remote.log.delete.on.disable", "false", SWITCH),
-    setting("remote.storage.enable", "false", Takes::Default("there is no tiered storage")),
+    since_level_two(tiering::COPY_DISABLE, "false", SWITCH),
+    since_level_two(tiering::DELETE_ON_DISABLE, "false", SWITCH),
+    setting(tiering::ENABLE, "false", SWITCH),
     setting("segment.index.bytes", "10485760", Takes::From(4)),
     setting(SEGMENT_JITTER, "0", Takes::From(0)),
     setting("unclean.leader.election.enable", "false", Takes::Default("only `rangelog cluster recover` accepts loss")),
@@ -132,8 +137,8 @@ impl KafkaSetting {
         let is_new = match self.takes {
             _ if value.is_empty() || value.eq_ignore_ascii_case(self.default) => false,
             Takes::Policy => true,
-            Takes::Age(_) => value.parse::<i64>().is_err(),
-            _ => [MAX_AFTER, MAX_BEFORE, MAX_DIFFERENCE].contains(&self.key),
+            Takes::Age(_) | Takes::AgeLimit | Takes::SizeLimit => value.parse::<i64>().is_err(),
+            _ => [MAX_AFTER, MAX_BEFORE, MAX_DIFFERENCE, tiering::ENABLE].contains(&self.key),
         };
         if is_new { FormatLevel::TWO } else { self.since }
     }
@@ -141,7 +146,8 @@ impl KafkaSetting {
     /// A value that has been accepted, as Kafka's clients expect it.
     pub fn plain(&self, value: &str) -> String {
         match self.takes {
-            Takes::Age(_) if let Ok(age) = age(value) => age.as_millis().to_string(),
+            Takes::Age(_) | Takes::AgeLimit if let Ok(age) = age(value) => age.as_millis().to_string(),
+            Takes::SizeLimit if let Ok(bytes) = parse_size(value) => bytes.to_string(),
             Takes::Policy => words_of(value).join(","),
             _ => value.to_owned(),
         }
@@ -161,6 +167,12 @@ impl KafkaSetting {
             }
             Takes::Age(least) if !age(value).is_ok_and(|age| (least.into()..=MAX_MS).contains(&age.as_millis())) => {
                 format!("use a whole number of milliseconds from {least}, or a duration like 5s or 7d")
+            }
+            Takes::AgeLimit if !is_no_limit(value) && !age(value).is_ok_and(|age| age.as_millis() <= MAX_MS) => {
+                "use a whole number of milliseconds, a duration like 5s or 7d, or -2".to_owned()
+            }
+            Takes::SizeLimit if !is_no_limit(value) && !parse_size(value).is_ok_and(|it| i64::try_from(it).is_ok()) => {
+                "use a whole number of bytes, a size like 512MiB, or -2".to_owned()
             }
             Takes::Policy => return value.parse::<CleanupPolicy>().map(drop),
             Takes::Ratio if !value.parse().is_ok_and(|ratio: f64| (0.0..=1.0).contains(&ratio)) => {

@@ -16,6 +16,7 @@ mod ids;
 pub mod kafka_settings;
 pub mod quota;
 pub mod routing;
+pub mod tiering;
 pub mod topic;
 pub mod transaction;
 pub mod units;

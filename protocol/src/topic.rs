@@ -10,6 +10,7 @@ use crate::{
     elastic::Elasticity,
     invalid,
     kafka_settings::{KAFKA_SETTINGS, KafkaSetting, batch_rules, cleanup_policy, segment_jitter, stamps_records},
+    tiering::Tiering,
     units::{age, format_duration, format_size, nearest, parse_size, positive_age, size_within},
 };
 
@@ -86,6 +87,8 @@ pub struct TopicSettings {
     pub retention_age: Option<Duration>,
     /// `retention.bytes` as it is set, or `None` for no limit. See [`TopicSettings::size_limit`].
     pub retention_bytes: Option<u64>,
+    /// Present if `remote.storage.enable` is on.
+    pub tiering: Option<Tiering>,
     /// `max.message.bytes`: the largest batch that a producer may send.
     pub max_message_bytes: u64,
     /// `queue.max_attempts`: how often a queue hands out a record before it gives up, or `None` for no limit.
@@ -108,6 +111,7 @@ impl Default for TopicSettings {
             compaction: None,
             retention_age: Some(Duration::from_secs(7 * 86_400)),
             retention_bytes: None,
+            tiering: None,
             max_message_bytes: 8 << 20,
             queue_max_attempts: Some(5),
             stamps_records: false,
@@ -131,6 +135,7 @@ impl TopicSettings {
             settings.set(key, value.trim()).map_err(|error| error.context(format_args!("topic setting {key:?}")))?;
         }
         settings.compaction = settings.cleanup.compacts.then(|| Compaction::from_overrides(overrides)).transpose()?;
+        settings.tiering = Tiering::from_overrides(overrides, &settings)?;
         let Elasticity { min_ranges, max_ranges, .. } = settings.elasticity;
         if min_ranges > max_ranges {
             let why = format!("split.min_ranges, {min_ranges}, is above split.max_ranges, {max_ranges}; change one");

@@ -6,6 +6,7 @@ mod primary;
 mod pump;
 mod replica;
 mod store;
+mod tier;
 
 pub use primary::{
     AccumulateConfig, Assignment, Assignments, BATCHES_REMEMBERED, Committed, Content, Control, Extent, Finished,
@@ -13,3 +14,4 @@ pub use primary::{
 };
 pub use replica::{Completion, Replica};
 pub use store::{Append, CopyStatus, PartitionSpan, Refusal, Scrubber, Store, StoreConfig};
+pub use tier::{FindTiered, Tier, TieredSegment};

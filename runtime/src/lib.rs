@@ -1,4 +1,4 @@
-//! Everything that a node takes from the world: disk, network, wall clock, randomness and tasks.
+//! Everything that a node takes from the world: disk, network, object store, wall clock, randomness and tasks.
 //!
 //! The rest of Rangelog reaches these only through a [`Runtime`], so that a whole cluster can run in one thread from
 //! a seed. Monotonic time is `tokio::time`, which a simulation pauses. For the same reason, no code may depend on the
@@ -11,6 +11,7 @@ pub mod disk;
 mod flights;
 mod memory;
 pub mod network;
+pub mod objects;
 mod sabotage;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -41,7 +42,7 @@ pub use strangers::ConnectionSlot;
 pub use warning_limiter::WarningLimiter;
 pub use watchdog::Watchdog;
 
-use crate::{disk::Disk, network::Network, tasks::Tasks};
+use crate::{disk::Disk, network::Network, objects::ObjectStore, tasks::Tasks};
 
 /// A node's clocks.
 trait Clock: Send + Sync {
@@ -74,6 +75,7 @@ struct Parts {
     label: NodeLabel,
     disk: Arc<dyn Disk>,
     network: Arc<dyn Network>,
+    objects: Arc<dyn ObjectStore>,
     clock: Arc<dyn Clock>,
     random: Mutex<StdRng>,
     tasks: Tasks,
@@ -83,12 +85,13 @@ struct Parts {
 }
 
 impl Runtime {
-    /// The real network and clock, over `disk`.
-    pub fn real(label: NodeLabel, disk: Arc<dyn Disk>) -> Self {
+    /// The real network and clock, over `disk` and `objects`.
+    pub fn real(label: NodeLabel, disk: Arc<dyn Disk>, objects: Arc<dyn ObjectStore>) -> Self {
         Self(Arc::new(Parts {
             label,
             disk,
             network: Arc::new(network::Tcp),
+            objects,
             clock: Arc::new(SystemClock { started: Instant::now() }),
             random: Mutex::new(rand::make_rng()),
             tasks: Tasks::default(),
@@ -136,6 +139,11 @@ impl Runtime {
     /// The network.
     pub fn network(&self) -> &Arc<dyn Network> {
         &self.0.network
+    }
+
+    /// The object store.
+    pub fn objects(&self) -> &Arc<dyn ObjectStore> {
+        &self.0.objects
     }
 
     /// The wall clock, in milliseconds since the Unix epoch.

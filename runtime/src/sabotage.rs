@@ -101,6 +101,16 @@ pub enum Sabotage {
     ConfirmBeforeDurable,
     /// A share group takes a released record for an accepted one (Q1).
     ReleaseAccepts,
+    /// An upload is recorded as done without having been read back (S1).
+    SkipVerifyingUpload,
+    /// An upload that has failed, or whose node has, is taken off the list without being deleted (S2).
+    ForgetLostUploads,
+    /// A reader takes a missing or damaged object for a gap (S3).
+    LostObjectIsGap,
+    /// A range's last segment loses its local copies while a new primary would need it (S3).
+    ReleaseNeededTable,
+    /// A request that the object store has failed counts as carried out (S4).
+    IgnoreFailedDeletion,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

@@ -21,5 +21,6 @@ mod refusals;
 mod releases;
 mod security;
 mod serving;
+mod tier;
 mod transactions;
 mod transfer;

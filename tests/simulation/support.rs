@@ -5,7 +5,7 @@ use std::{io::Write, sync::Arc, time::Duration};
 use rangelog_client::{ErrorKind, ProducerBuilder, Record, Result, TopicOptions};
 use rangelog_peer::SegmentRef;
 use rangelog_protocol::routing::key_hash;
-use rangelog_runtime::network::Network;
+use rangelog_runtime::{Sabotage, network::Network};
 pub use rangelog_tests::simulation::path_of;
 use rangelog_tests::{
     simulation::{CLIENTS, Host, Release, Setup, Simulation},
@@ -140,4 +140,17 @@ pub fn upgrade(sim: &mut Simulation) {
     }
     sim.run_until("the cluster had a clock", |sim| sim.nodes().all(|node| sim.metadata_of(node).clock_ms().is_some()));
     sim.run_until_healthy();
+}
+
+/// The promise that a story found broken, if any.
+pub type Verdict = std::result::Result<(), String>;
+
+/// Checks that a story passes as the product is, and that with each fault it fails for the reason given.
+#[track_caller]
+pub fn catches(faults: &[(Sabotage, &str)], story: impl Fn(Option<Sabotage>) -> Verdict) {
+    assert_eq!(story(None), Ok(()), "with the safeguards");
+    for &(sabotage, reason) in faults {
+        let verdict = story(Some(sabotage));
+        assert!(verdict.as_ref().is_err_and(|why| why.contains(reason)), "{sabotage:?} gave {verdict:?}");
+    }
 }

@@ -25,7 +25,7 @@ impl Frontend {
         all.broker.sources.reconcile = design == Design::Rangelog;
 
         std::fs::create_dir_all(&all.data_dir)?;
-        let runtime = Runtime::real(all.node_id, Arc::new(Directory::lock(&all.data_dir)?));
+        let runtime = Runtime::real(all.node_id, Arc::new(Directory::lock(&all.data_dir)?), all.objects()?);
         let config = all.broker.reconcile;
         let threads = Threads(Some(tokio::runtime::Runtime::new()?));
         let node = threads.get().spawn(Node::start(runtime, all)).await?.context("cannot start the frontend")?;

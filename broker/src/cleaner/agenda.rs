@@ -8,10 +8,11 @@ use std::{
 
 use rangelog_cluster::{Metadata, Range};
 use rangelog_peer::{RangeId, SegmentRef};
+use rangelog_protocol::Offset;
 use rangelog_runtime::Backoff;
-use tokio::time::Instant;
+use tokio::{task::consume_budget, time::Instant};
 
-use super::plan::is_small;
+use super::plan::{is_small, to_merge};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
@@ -84,7 +85,7 @@ impl Agenda {
         self.metadata.clock_ms().unwrap_or_default().saturating_add((now - self.clock_seen).as_millis() as i64)
     }
 
-    pub fn follow(&mut self, metadata: Arc<Metadata>, now: Instant) {
+    pub async fn follow(&mut self, metadata: Arc<Metadata>, now: Instant) {
         let before = std::mem::replace(&mut self.metadata, metadata.clone());
         if before.clock_ms() != metadata.clock_ms() {
             self.clock_seen = now;
@@ -95,17 +96,17 @@ impl Agenda {
             self.failures.values_mut().for_each(|failures| failures.retry_at = now);
         }
         // Other members or settings may make other nodes the writers, and other work due.
-        let renewed = match before.members().eq(metadata.members()) {
-            true => {
-                let altered = metadata.changed_topics(&before).into_iter().filter_map(|id| metadata.topic_by_id(id));
-                altered.flat_map(|topic| topic.ranges.ids()).collect()
-            }
-            false => Vec::from_iter(metadata.ranges().map(|range| range.id)),
-        };
-        for range in renewed.into_iter().filter_map(|id| metadata.range(id)) {
-            self.look_at(range, now);
+        let altered = metadata.changed_topics(&before).into_iter().filter(|&id| before.topic_by_id(id).is_some());
+        let mut renewed = Vec::from_iter(altered.filter_map(|id| metadata.topic_by_id(id)));
+        if !before.members().eq(metadata.members()) {
+            renewed.extend(metadata.topics().filter(|topic| topic.settings.compaction.is_some()));
+        }
+        for id in Vec::from_iter(renewed.into_iter().flat_map(|topic| topic.ranges.ids())) {
+            metadata.range(id).into_iter().for_each(|range| self.look_at(range, now));
+            consume_budget().await;
         }
         for id in metadata.changed_ranges(&before) {
+            consume_budget().await;
             let had_obstacle = before.range(id).is_some_and(|range| range.cleaning().obstacle.is_some());
             // An operator's request clears the obstacle, and is not made to wait for the next retry.
             if metadata.range(id).is_none_or(|range| had_obstacle && range.cleaning().obstacle.is_none()) {
@@ -119,8 +120,15 @@ impl Agenda {
             // Clean segments may be merged where dirty ones may not, and a pass need not change them.
             let was_cleaned_to = before.range(id).map(|range| range.cleaning().cleaned_to).unwrap_or_default();
             let cleaned = range.sealed.before(range.cleaning().cleaned_to).take_while(|it| it.end > was_cleaned_to);
+            // One segment stands for all that it could be merged with. One that has too few is taken up with the next.
+            let mut covered = Offset(0)..Offset(0);
             for small in changed.chain(cleaned).filter(|sealed| is_small(&topic.settings, sealed)) {
-                self.small_segments.add(small.segment, now + self.merge_delay);
+                if !covered.contains(&small.segment.base)
+                    && let [first, .., last] = to_merge(range, &topic.settings, small)[..]
+                {
+                    covered = first.segment.base..last.end;
+                    self.small_segments.add(small.segment, now + self.merge_delay);
+                }
             }
         }
     }

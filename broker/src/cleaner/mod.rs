@@ -95,7 +95,7 @@ impl Cleaner {
             sleep(self.config.interval).await;
             // A cluster has a clock from format level 2 on, which is also when segments may first be replaced.
             while self.cluster.metadata().clock_ms().is_some() && self.cluster.readiness().is_ok() {
-                self.agenda.follow(self.cluster.metadata(), Instant::now());
+                self.agenda.follow(self.cluster.metadata(), Instant::now()).await;
                 let range = self.agenda.ranges.take_due(Instant::now());
                 let small = self.agenda.small_segments.take_due(Instant::now());
                 if range.is_none() && small.is_none() {
@@ -121,7 +121,7 @@ impl Cleaner {
             }
             return;
         }
-        let oldest = range.dirty_segments().next().or_else(|| range.sealed.last().map(|last| &**last));
+        let oldest = range.dirty_segments().next().or_else(|| range.sealed.last());
         if oldest.and_then(|sealed| metadata.writer_for(sealed)) != Some(self.cluster.me()) {
             return self.agenda.on_unhindered(id);
         }
@@ -129,6 +129,9 @@ impl Cleaner {
             true => self.stable_offset(&metadata, range).await,
             false => range.sealed_end(),
         };
+        // A record may displace only once it is tiered itself, or a restore could have neither of the two.
+        let untiered = topic.settings.tiering.filter(|it| it.uploads).and_then(|_| range.first_untiered());
+        let stable = untiered.map_or(stable, |untiered| stable.min(untiered.segment.base));
         let now_ms = self.agenda.clock_ms(Instant::now());
         let outcome = match plan::due(&metadata, range, &topic.settings, stable, now_ms) {
             Due::Now(pass) => self.replacer.clean(topic, range, pass, self.config.memory_bytes).await,

@@ -12,7 +12,7 @@ use rangelog_replication::{
     frame::{Frame, end_of},
 };
 use rangelog_runtime::{Runtime, Sabotage};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     filter::Filter,
@@ -23,6 +23,7 @@ use super::{
 use crate::{
     probe::Prober,
     sources::{predecessor, sources_of},
+    tier,
     topics::deleted,
     transactions::{Inquiry, Outcomes},
 };
@@ -31,6 +32,7 @@ use crate::{
 const READ_BYTES: usize = 128 << 10;
 /// The other replicas have this long to fetch an output, and longer by its size at this rate.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
+const STORE_PATIENCE: Duration = Duration::from_secs(10);
 const SLOWEST_COPY_BYTES_PER_SECOND: u64 = 2 << 20;
 
 /// Reads and replaces sealed segments.
@@ -56,12 +58,29 @@ pub(super) enum Purpose {
     Clean { filter: Filter, until: Offset, purge: Option<Purge> },
 }
 
+#[derive(PartialEq, Eq)]
+enum Swap {
+    Done,
+    /// An input is tiered, so the output must be too before it takes that one's place (X2).
+    NeedsUpload,
+}
+
 impl Replacer {
     /// The next frames of a sealed segment. Like a client, it leaves the disk to writes.
     pub async fn read(&self, sealed: &SealedSegment, from: Offset) -> Result<Vec<Frame>> {
         let sources = sources_of(&self.cluster.metadata(), sealed);
-        let (frames, pause) =
-            self.replica.read_patiently(sealed.segment, from, sealed.end, READ_BYTES, &sources).await?;
+        let began = Instant::now();
+        let (frames, pause) = loop {
+            match self.replica.read_patiently(sealed.segment, from, sealed.end, READ_BYTES, &sources).await {
+                // A pass may read for hours, and must not begin again because one answer of the object store was slow.
+                Err(error)
+                    if sealed.is_released() && error.kind().is_transient() && began.elapsed() < STORE_PATIENCE =>
+                {
+                    sleep(STORE_PATIENCE / 100).await;
+                }
+                read => break read?,
+            }
+        };
         self.read_bytes.increment(frames.iter().map(|frame| frame.encoded_len() as u64).sum());
         if !pause.is_zero() {
             sleep(pause).await;
@@ -88,7 +107,13 @@ impl Replacer {
         let replacing = async {
             let written = self.write(staged, settings, purpose).await?;
             self.cluster.offer(&written).await?;
-            self.await_swap(&written).await.map(|()| written.output.end)
+            let mut upload = None;
+            while self.await_swap(&written).await? == Swap::NeedsUpload {
+                // If the object has been refused, so has the output.
+                upload.take().map_or(Ok(()), |_| Err(discarded()))?;
+                upload = Some(tier::upload(&self.cluster, &self.replica, &written.output).await?);
+            }
+            Ok(written.output.end)
         };
         let replaced = replacing.await;
         if replaced.is_err() {
@@ -180,17 +205,24 @@ impl Replacer {
         Ok(table)
     }
 
-    async fn await_swap(&self, written: &Replacement) -> Result<()> {
+    async fn await_swap(&self, written: &Replacement) -> Result<Swap> {
         let Replacement { output, inputs, .. } = written;
         let patience = COPY_PATIENCE + Duration::from_secs(output.bytes / SLOWEST_COPY_BYTES_PER_SECOND);
+        let needs_upload = |metadata: &Metadata| {
+            let waiting = metadata.range(output.segment.range).zip(metadata.replacement_by(output.segment));
+            waiting.is_some_and(|(range, waiting)| metadata.awaits_upload(range, waiting))
+        };
         let is_settled = |metadata: &Arc<Metadata>| {
             let is_unable = |node| metadata.member(node).is_none_or(|member| !member.alive || member.disk_full);
-            metadata.replacement_by(output.segment).is_none_or(|waiting| lacking(&waiting.output).any(is_unable))
+            let waiting = metadata.replacement_by(output.segment);
+            needs_upload(metadata) || waiting.is_none_or(|waiting| lacking(&waiting.output).any(is_unable))
         };
         _ = timeout(patience, self.cluster.subscribe().wait_for(is_settled)).await;
 
         let metadata = self.cluster.metadata();
-        if let Some(waiting) = metadata.replacement_by(output.segment) {
+        if needs_upload(&metadata) {
+            return Ok(Swap::NeedsUpload);
+        } else if let Some(waiting) = metadata.replacement_by(output.segment) {
             let late = lacking(&waiting.output).filter_map(|node| metadata.member(node));
             let late =
                 late.map(|it| format!("node {}{}", it.label, if it.disk_full { " (short of disk)" } else { "" }));
@@ -200,7 +232,7 @@ impl Replacer {
         let range = metadata.range(output.segment.range).ok_or_else(deleted)?;
         range.sealed_segment(output.segment.id).ok_or_else(discarded)?;
         self.replaced.increment(inputs.len() as u64);
-        Ok(())
+        Ok(Swap::Done)
     }
 
     /// Outside a simulation, this changes nothing.
@@ -245,7 +277,7 @@ fn describe(
     output.bytes = contents.bytes;
     output.max_timestamp = contents.max_timestamp;
     output.stored_at = dated().map(|input| input.stored_at).fold(i64::MIN, i64::max);
-    output.holders = vec![staged.writer];
+    output.holders = vec![staged.writer].into();
     // An unlabelled segment gets a new census.
     output.holdings = first.holdings.as_ref().filter(|_| first.is_labelled).map(|it| it.iter().map(holding).collect());
     output.rewritten = Some(Arc::new(Rewritten {

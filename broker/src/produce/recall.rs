@@ -143,7 +143,7 @@ fn sequel(metadata: &Metadata, range: RangeId, end: HighWatermark) -> Option<Ass
     let predecessor = Predecessor {
         segment: active.segment,
         end: end.commit,
-        sources: active.replicas.clone(),
+        sources: active.replicas.to_vec(),
         table: None,
         is_rewritten: false,
     };

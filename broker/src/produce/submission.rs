@@ -185,6 +185,7 @@ impl Submission {
                 let metadata = self.writes.cluster.metadata();
                 let Some(range) = self.open_range(&metadata) else { return Ok(Outcome::Gone(in_doubt)) };
                 self.send_queue.update(|send_queue| send_queue.on_failed(self.ticket));
+                self.writes.cluster.hasten_failover(&metadata, [range]);
                 if !retry.is_in_vain(range) && retry.pause().await {
                     continue;
                 }

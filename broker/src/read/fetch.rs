@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rangelog_protocol::{Offset, Result, batch::Batch};
+use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
 use rangelog_replication::frame::end_of;
 use rangelog_runtime::Sabotage;
 
@@ -61,7 +61,7 @@ impl ReadPath {
 
     async fn fetch_uncharged(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
         let me = self.peers.me();
-        let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
+        let source = if span.sources.contains(&me) { Some(me) } else { span.sources.first().copied() };
         let _room = self.room.take(source, max_bytes).await;
         self.fetches.increment(1);
         let fetched = match span.selection {
@@ -69,6 +69,11 @@ impl ReadPath {
             None => self.fetch_whole(span, max_bytes).await,
         };
         if fetched.is_err() && self.runtime.sabotaged(Sabotage::ReplacedIsGap) && self.is_gone(span).await {
+            return Ok(Fetched::gap(span.offsets().end, Duration::ZERO));
+        }
+        let is_lost_object =
+            span.sources.is_empty() && fetched.as_ref().is_err_and(|it| it.kind() == ErrorKind::Damaged);
+        if is_lost_object && self.runtime.sabotaged(Sabotage::LostObjectIsGap) {
             return Ok(Fetched::gap(span.offsets().end, Duration::ZERO));
         }
         let fetched = fetched?;

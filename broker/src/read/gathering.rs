@@ -247,9 +247,11 @@ impl<'a> Gathering<'a> {
                 Some(Step::Wait | Step::End | Step::Failed) | None => {}
             }
             // A log with a backlog may fill the answer alone, which would waste whatever was fetched beside it. So the
-            // first span is fetched alone if it is on this node, where that costs no round trip.
+            // first span is fetched alone if it is on this node, where that costs no round trip, or in the object store,
+            // which is read ahead.
             let goes_alone = |(index, span): &(usize, Span)| {
-                self.portions[*index].room() >= self.room && span.sources.contains(&self.reads.cluster.me())
+                let is_near = span.sources.is_empty() || span.sources.contains(&self.reads.cluster.me());
+                self.portions[*index].room() >= self.room && is_near
             };
             if spans.len() == FETCHES_AT_ONCE || (!self.has_records && spans.first().is_some_and(goes_alone)) {
                 break;

@@ -14,7 +14,7 @@ pub(super) struct Span {
     pub segment: SegmentRef,
     pub from: Offset,
     pub until: Offset,
-    /// The nodes to ask, best first.
+    /// The nodes to ask, best first. There are none if only the object store has the segment.
     pub sources: Vec<NodeId>,
     /// Present if only one partition's records are wanted.
     pub selection: Option<Selection>,

@@ -5,6 +5,7 @@
 
 mod plan;
 mod repair;
+mod sweep;
 #[cfg(test)]
 mod tests;
 
@@ -21,22 +22,26 @@ use futures::{
 };
 use parking_lot::Mutex;
 use rangelog_cluster::{Cluster, CopyChange, Metadata};
-use rangelog_peer::{NodeId, RangeId, SegmentId, SegmentRef};
+use rangelog_peer::{NodeId, SegmentRef};
 use rangelog_protocol::{Error, Result};
 use rangelog_replication::{Replica, Scrubber, Store};
 use rangelog_runtime::{Backoff, Runtime, Sabotage};
 use tokio::{
     sync::watch,
+    task::yield_now,
     time::{Instant, sleep},
 };
 
 use self::{
     plan::{Duty, Fate},
     repair::{Repairs, Worker},
+    sweep::Sweep,
 };
 
-/// A tick looks at this many segments of the store, as many of the metadata, and as many that failed earlier.
+/// A tick looks at this many segments in turn, and at as many that failed earlier.
 const SWEEP_SEGMENTS: usize = 256;
+/// While everything is being examined, a step looks at this many, and then lets other work in.
+const SURVEY_SEGMENTS: usize = 1024;
 const MAX_REPORTS: usize = 4096;
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -135,8 +140,8 @@ pub(crate) fn start(
         to_seal: BTreeSet::new(),
         to_report: BTreeMap::new(),
         to_retry: BTreeMap::new(),
-        swept_copy: None,
-        swept_segment: None,
+        sweep: Sweep::default(),
+        survey: None,
         complained: None,
     };
     runtime.spawn("replica manager", replica_manager.run(config.interval));
@@ -154,9 +159,10 @@ struct ReplicaManager<C> {
     to_report: BTreeMap<SegmentRef, CopyChange>,
     /// The segments whose repair or report has failed, and when it last did.
     to_retry: BTreeMap<SegmentRef, Instant>,
-    /// Where the sweep stands in the store, and in the metadata.
-    swept_copy: Option<SegmentRef>,
-    swept_segment: Option<SegmentRef>,
+    /// The slow sweep, which never ends.
+    sweep: Sweep,
+    /// A quick one, after a start.
+    survey: Option<Sweep>,
     complained: Option<Instant>,
 }
 
@@ -165,7 +171,7 @@ impl<C: Control> ReplicaManager<C> {
         let mut updates = self.control.subscribe();
         let store = self.store.clone();
         self.metadata = updates.borrow_and_update().clone();
-        self.examine_all();
+        self.begin_survey();
         let mut bounding = bound_suspicion(self.control.clone(), store.clone()).boxed().fuse();
         let mut reporting = Fuse::terminated();
         let mut tick = Box::pin(sleep(Duration::ZERO));
@@ -180,7 +186,7 @@ impl<C: Control> ReplicaManager<C> {
                     tick.as_mut().reset(Instant::now() + interval);
                 }
                 was_unbounded = &mut bounding, if !bounding.is_terminated() => if was_unbounded {
-                    self.examine_all();
+                    self.begin_survey();
                     tick.as_mut().reset(Instant::now());
                 },
                 (segments, outcome) = &mut reporting, if !reporting.is_terminated() => {
@@ -200,6 +206,7 @@ impl<C: Control> ReplicaManager<C> {
                 }
                 Ok(()) = updates.changed() => self.follow(updates.borrow_and_update().clone()),
                 changed = store.changes() => changed.into_iter().for_each(|segment| self.examine(segment)),
+                () = yield_now(), if self.survey.is_some() => self.survey_on(),
             }
         }
     }
@@ -246,9 +253,15 @@ impl<C: Control> ReplicaManager<C> {
         plan::decide(fate, copy, suspect)
     }
 
-    fn examine_all(&mut self) {
-        let mut segments: BTreeSet<SegmentRef> = self.store.segments_after(None, usize::MAX).into_iter().collect();
-        segments.extend(segments_after(&self.metadata, None, usize::MAX));
+    fn begin_survey(&mut self) {
+        self.survey = Some(Sweep::default());
+        self.survey_on();
+    }
+
+    fn survey_on(&mut self) {
+        let Some(survey) = &mut self.survey else { return };
+        let segments = survey.next(&self.store, &self.metadata, SURVEY_SEGMENTS);
+        self.survey.take_if(|survey| survey.has_come_round());
         segments.into_iter().for_each(|segment| self.examine(segment));
     }
 
@@ -273,21 +286,13 @@ impl<C: Control> ReplicaManager<C> {
         failed.sort_unstable();
         let mut due: Vec<SegmentRef> = failed.into_iter().take(SWEEP_SEGMENTS).map(|(_, segment)| segment).collect();
         due.iter().for_each(|segment| _ = self.to_retry.remove(segment));
-        due.extend(self.sweep());
+        due.extend(self.sweep.next(&self.store, &self.metadata, SWEEP_SEGMENTS));
         due.extend(&self.to_seal);
         due.into_iter().for_each(|segment| self.examine(segment));
 
         if !self.to_seal.is_empty() {
             self.control.request_seal(self.to_seal.iter().copied().collect());
         }
-    }
-
-    fn sweep(&mut self) -> Vec<SegmentRef> {
-        let copies = self.store.segments_after(self.swept_copy, SWEEP_SEGMENTS);
-        let segments = segments_after(&self.metadata, self.swept_segment, SWEEP_SEGMENTS);
-        self.swept_copy = copies.get(SWEEP_SEGMENTS - 1).copied();
-        self.swept_segment = segments.get(SWEEP_SEGMENTS - 1).copied();
-        [copies, segments].concat()
     }
 
     /// Sends the queued reports. One call runs at a time, so that they are applied in order and gather into batches.
@@ -305,19 +310,6 @@ impl<C: Control> ReplicaManager<C> {
             tracing::warn!(range = %segment.range, segment = %segment.id, %error, "cannot bring a copy up to date yet");
         }
     }
-}
-
-/// The next `limit` of the metadata's segments, by range and id.
-fn segments_after(metadata: &Metadata, after: Option<SegmentRef>, limit: usize) -> Vec<SegmentRef> {
-    let segments = metadata.ranges_from(after.map_or(RangeId(0), |after| after.range)).flat_map(move |range| {
-        let first =
-            after.filter(|after| after.range == range.id).map_or(SegmentId(0), |after| SegmentId(after.id.0 + 1));
-        let active = range.active.as_ref().map(|active| active.segment);
-        let unsealed = active.into_iter().chain(range.replacement.as_ref().map(|it| it.output.segment));
-        let sealed = range.sealed.iter_from(first).map(|sealed| sealed.segment).take(limit);
-        BTreeSet::from_iter(unsealed.filter(|segment| segment.id >= first).chain(sealed))
-    });
-    segments.take(limit).collect()
 }
 
 /// After damage to its journal, the store suspects that it has lost a copy of any segment that it does not know. This

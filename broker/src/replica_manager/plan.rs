@@ -20,7 +20,8 @@ pub(super) enum Fate {
     Staged,
     /// It is sealed, or is a replacement that has been written.
     Sealed(Sealed),
-    /// No copy is needed: the segment was empty, has expired, been vacated, replaced or discarded, or its topic is deleted.
+    /// No copy is needed: the segment was empty, has expired, been vacated, released, replaced or discarded, or its
+    /// topic is deleted.
     Gone,
 }
 
@@ -40,7 +41,7 @@ impl Fate {
         if let Some(active) = range.and_then(|range| range.active_segment(segment.id)) {
             Self::Active { is_replica: active.replicas.contains(&me) }
         } else if let Some(sealed) = range.and_then(|range| range.finished_segment(segment.id))
-            && sealed.producers.is_none()
+            && sealed.needs_copies()
         {
             Self::Sealed(Sealed {
                 end: sealed.end,

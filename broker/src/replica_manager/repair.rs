@@ -22,6 +22,7 @@ use crate::cleaner::Pieces;
 
 /// A copy that lacks no more than this goes in the quick queue.
 const QUICK_BYTES: u64 = 4 << 20;
+const LIGHT_BYTES: u64 = 64 << 10;
 const QUICK_AT_ONCE: usize = 32;
 const BULK_AT_ONCE: usize = 2;
 /// How often a throttled copy looks again at its throttle, which an operator may have changed.
@@ -110,12 +111,17 @@ impl RepairQueue {
     }
 
     async fn next(&mut self, worker: &Arc<Worker>, pace: Pace) -> (SegmentRef, Result<()>) {
-        let at_once = match pace {
+        let at_once = |queue: &Self| match pace {
             Pace::Quick => QUICK_AT_ONCE,
             Pace::Bulk => BULK_AT_ONCE,
+            // Small segments cost more in round trips than in bytes, so they move side by side unless they are throttled.
+            Pace::Move if queue.started.iter().chain(queue.waiting.first()).all(|&it| worker.is_light(it)) => {
+                QUICK_AT_ONCE
+            }
             Pace::Move => 1,
         };
-        while self.started.len() < at_once
+        while !self.waiting.is_empty()
+            && self.started.len() < at_once(self)
             && let Some(segment) = self.waiting.pop_first()
         {
             self.started.insert(segment);
@@ -173,6 +179,12 @@ impl Worker {
 
     fn is_replacement(&self, segment: SegmentRef) -> bool {
         self.metadata.borrow().replacement_by(segment).is_some()
+    }
+
+    fn is_light(&self, segment: SegmentRef) -> bool {
+        let metadata = self.metadata.borrow();
+        let sealed = metadata.range(segment.range).and_then(|range| range.sealed_segment(segment.id));
+        sealed.is_none_or(|sealed| sealed.bytes <= LIGHT_BYTES) && metadata.throttle_on(self.me, segment).is_none()
     }
 
     fn is_spare(&self, segment: SegmentRef) -> bool {

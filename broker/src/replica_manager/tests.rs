@@ -79,7 +79,13 @@ impl Node {
         let runtime = machine.boot();
         let store = Store::open(&runtime, StoreConfig::small()).await.unwrap();
         let peers = Peers::on_loopback(&runtime, 2).await;
-        Self { replica: Replica::start(&peers, &store), machine, runtime, peers, store }
+        Self {
+            replica: Replica::start(&peers, &store, rangelog_replication::Tier::none(&runtime)),
+            machine,
+            runtime,
+            peers,
+            store,
+        }
     }
 
     /// Appends `count` records of a KiB each.

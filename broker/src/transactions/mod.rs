@@ -253,9 +253,8 @@ fn segments_after<'a>(
         heirs.filter_map(move |(number, _)| metadata.range_of(topic, number))
     });
     let own = range.sealed.after(move |it| it.end <= sealed.end).map(Later::Sealed);
-    let segments_of = |range: &'a Arc<Range>| {
-        range.sealed.iter().map(|sealed| Later::Sealed(sealed)).chain(range.active.iter().map(Later::Active))
-    };
+    let segments_of =
+        |range: &'a Arc<Range>| range.sealed.iter().map(Later::Sealed).chain(range.active.iter().map(Later::Active));
     own.chain(range.active.iter().map(Later::Active)).chain(descendants.flat_map(segments_of))
 }
 

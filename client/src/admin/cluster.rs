@@ -15,16 +15,19 @@ pub struct ClusterStatus {
     pub under_replicated: u64,
     /// The lowest `max_format_level` of any member. A release that reads less cannot run in this cluster any more.
     pub format_level: u32,
+    /// How many objects are yet to be deleted from the object store.
+    pub objects_to_delete: u64,
     /// By id.
     pub nodes: Vec<NodeStatus>,
 }
 
 impl ClusterStatus {
     pub(super) fn from_api(status: api::ClusterStatus) -> Self {
-        let api::ClusterStatus { cluster_id, leader, under_replicated, format_level, nodes } = status;
+        let api::ClusterStatus { cluster_id, leader, under_replicated, format_level, objects_to_delete, nodes } =
+            status;
         let nodes = nodes.into_iter().map(NodeStatus::from_api).collect();
         // A node of release 0.1 states no level, and answers only in a cluster of the first.
-        Self { cluster_id, leader, under_replicated, format_level: format_level.max(1), nodes }
+        Self { cluster_id, leader, under_replicated, format_level: format_level.max(1), objects_to_delete, nodes }
     }
 }
 
@@ -54,6 +57,14 @@ pub struct NodeStatus {
     pub max_format_level: Option<u32>,
     /// If its wall clock is wrong, how many milliseconds it is ahead, or behind if negative.
     pub clock_skew_ms: Option<i64>,
+    /// The size of the sealed segments that it holds.
+    pub stored_bytes: u64,
+    /// The size of those that it has yet to fetch, for a repair or a move.
+    pub incoming_bytes: u64,
+    /// The size of those that it holds only until they have been moved.
+    pub outgoing_bytes: u64,
+    /// Its free disk, if the answering node can tell.
+    pub free_bytes: Option<u64>,
 }
 
 impl NodeStatus {
@@ -70,6 +81,10 @@ impl NodeStatus {
             version: node.version,
             max_format_level: node.max_format_level,
             clock_skew_ms: node.clock_skew_ms,
+            stored_bytes: node.stored_bytes,
+            incoming_bytes: node.incoming_bytes,
+            outgoing_bytes: node.outgoing_bytes,
+            free_bytes: node.free_bytes,
         }
     }
 }
@@ -121,8 +136,7 @@ pub struct RecoveryReport {
 impl RecoveryReport {
     pub(super) fn from_api(response: api::RecoverResponse) -> Self {
         let api::RecoverResponse { survivors, majority_lost, losses, applied } = response;
-        let losses = losses.into_iter().map(|api::Loss { topic, range, start, end }| Loss { topic, range, start, end });
-        Self { applied, survivors, majority_lost, losses: losses.collect() }
+        Self { applied, survivors, majority_lost, losses: losses.into_iter().map(Loss::from_api).collect() }
     }
 }
 
@@ -138,4 +152,10 @@ pub struct Loss {
     pub start: u64,
     /// The offset after the last, or `None` if an unknown part of what followed `start` is lost.
     pub end: Option<u64>,
+}
+
+impl Loss {
+    pub(super) fn from_api(api::Loss { topic, range, start, end }: api::Loss) -> Self {
+        Self { topic, range, start, end }
+    }
 }

@@ -1,6 +1,7 @@
 //! Managing topics and nodes.
 
 mod cluster;
+mod restore;
 mod topics;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 
 pub use cluster::*;
 use rangelog_protocol::{ErrorKind, Result, api, topic::TopicSettings};
+pub use restore::*;
 use tokio::time::Instant;
 pub use topics::*;
 

@@ -261,11 +261,13 @@ pub struct SegmentDescription {
     pub bytes: Option<u64>,
     /// How many records it has, if that is known. After compaction they are fewer than its offsets.
     pub records: Option<u64>,
+    /// Whether the object store has it. Once its local copies have gone, it has no `replicas`.
+    pub tiered: bool,
 }
 
 impl SegmentDescription {
-    fn from_api(api::Segment { base, end, sealed, replicas, bytes, records }: api::Segment) -> Self {
-        Self { base, end, state: if sealed { State::Sealed } else { State::Active }, replicas, bytes, records }
+    fn from_api(api::Segment { base, end, sealed, replicas, bytes, records, tiered }: api::Segment) -> Self {
+        Self { base, end, state: if sealed { State::Sealed } else { State::Active }, replicas, bytes, records, tiered }
     }
 }
 

@@ -4,6 +4,7 @@ mod assign;
 mod cleaning;
 mod partitions;
 mod reshape;
+mod tier;
 mod topics;
 
 use std::{
@@ -28,12 +29,14 @@ use tokio::{
 
 pub use self::{assign::Reassignment, reshape::Succession};
 use crate::{
-    ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, bootstrap,
+    Ailments, ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, bootstrap,
     context::Context,
     controller, hung_disk, leader,
     metadata::{command, from_ids, to_settings},
     placement::is_fit,
-    recovery, watchers,
+    recovery,
+    tier::sharing,
+    watchers,
 };
 
 const SEAL_REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
@@ -89,6 +92,7 @@ impl Cluster {
         let context = Context::new(runtime, peers, &identity, config);
         bootstrap::start(&context, identity).await?;
         context.handle(watchers::answer_ping);
+        context.handle(sharing::answer);
         leader::serve(&context);
         recovery::serve(&context);
 
@@ -208,6 +212,10 @@ impl Cluster {
 
     /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.
     pub async fn decommission(&self, node: NodeLabel) -> Result<()> {
+        if let Some(leaving) = self.metadata().member_labelled(node).map(|member| member.id) {
+            let stranding = sharing::refuse_stranding(&self.context, leaving).await;
+            stranding.map_err(|error| error.context(format_args!("node {node} cannot leave")))?;
+        }
         self.propose_once(Kind::Decommission(node.0)).await
     }
 
@@ -237,6 +245,12 @@ impl Cluster {
         }
     }
 
+    /// Says that clients wait for these ranges. If their primary is gone, they are sealed before its idle ones.
+    pub fn hasten_failover(&self, metadata: &Metadata, ranges: impl IntoIterator<Item = RangeId>) {
+        let active = ranges.into_iter().filter_map(|range| metadata.active_in(range));
+        self.request_seal(active.filter(|active| metadata.needs_fence(active)).map(|active| active.segment).collect());
+    }
+
     /// Records which sealed segments this node now holds, or no longer does.
     pub async fn report_copies(&self, reports: Vec<CopyChange>) -> Result<()> {
         let report = |CopyChange { segment, revision, held }| {
@@ -258,6 +272,21 @@ impl Cluster {
     /// Says whether this node's disk is nearly full, so that segments are placed elsewhere.
     pub fn set_disk_full(&self, full: bool) {
         self.context.disk_full.store(full, Ordering::Relaxed);
+    }
+
+    /// Says how much of this node's disk is free, by which disks are evened out.
+    pub fn note_free_bytes(&self, free_bytes: u64) {
+        *self.context.free_bytes.lock() = Some(free_bytes);
+    }
+
+    /// A member's free disk, if this node is in touch with it.
+    pub fn free_bytes_of(&self, member: NodeId) -> Option<u64> {
+        self.context.free_bytes_of(member)
+    }
+
+    /// What is amiss, as of [`Cluster::metadata`]. It costs what has changed since it was last asked for.
+    pub async fn ailments(&self) -> Ailments {
+        self.context.ailments().await
     }
 
     /// Says how long the store has been waiting for the disk. A node whose disk hangs counts as dead until it answers.

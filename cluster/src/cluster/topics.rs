@@ -1,14 +1,15 @@
 //! Creating, changing and deleting topics.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_peer::messages::control::{self as wire, command::Kind};
-use rangelog_protocol::{ErrorKind, Result, TopicId, topic::check_name};
+use rangelog_protocol::{ErrorKind, FormatLevel, Result, TopicId, tiering, topic::check_name};
 
 use super::Cluster;
 use crate::{
     NewTopic, Topic, TopicChange,
     metadata::{InternalTopic, check_first_width, check_settings, command, to_settings},
+    tier::sharing,
 };
 
 impl Cluster {
@@ -18,6 +19,7 @@ impl Cluster {
         let create = spec.to_command();
         check_settings(&create.settings)?;
         check_first_width(&create)?;
+        self.check_tiering(&spec.settings).await?;
         self.propose_once(Kind::CreateTopic(create)).await?;
         self.changed_topic(&spec.name)
     }
@@ -41,6 +43,7 @@ impl Cluster {
         check_name(name)?;
         let alter = change.to_command(name);
         check_settings(&alter.settings)?;
+        self.check_tiering(&change.settings).await?;
         self.propose_once(Kind::AlterTopic(alter)).await?;
         self.changed_topic(name)
     }
@@ -54,6 +57,15 @@ impl Cluster {
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
         check_name(name)?;
         self.propose_once(Kind::DeleteTopic(wire::DeleteTopic { name: name.to_owned() })).await
+    }
+
+    /// Refuses to turn tiering on where it could not work.
+    async fn check_tiering(&self, settings: &BTreeMap<String, String>) -> Result<()> {
+        if !tiering::is_on(settings, tiering::ENABLE) {
+            return Ok(());
+        }
+        self.refresh().await?.require_level(FormatLevel::TWO, "tiered storage")?;
+        sharing::refuse_unshared(&self.context).await
     }
 
     fn changed_topic(&self, name: &str) -> Result<Arc<Topic>> {

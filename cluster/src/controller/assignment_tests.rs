@@ -98,7 +98,8 @@ fn a_segment_that_is_short_of_copies_is_completed_before_it_is_moved() {
 
     let range = metadata.range(RangeId(1)).unwrap();
     let whole = range.sealed.iter().next().unwrap();
-    let with_holders = |count: usize| SealedSegment { holders: whole.replicas[..count].into(), ..(**whole).clone() };
+    let with_holders =
+        |count: usize| SealedSegment { holders: whole.replicas[..count].to_vec().into(), ..whole.clone() };
     let is_moved = |count| repair(&metadata, &Conditions::default(), range, &with_holders(count)).is_some();
     assert_eq!([2, 3].map(is_moved), [false, true]);
 }

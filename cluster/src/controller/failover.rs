@@ -1,20 +1,28 @@
 //! Decides which segments get a full seal, and when. Each is tried until it is sealed, and says why while it is not.
+//!
+//! A dead node may have led a million idle ranges. Those are sealed a piece at a time, and a range that a client waits
+//! for is asked for by its frontend, and is sealed at once.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use rangelog_peer::{
-    RangeId, SegmentId,
+    RangeId, SegmentId, SegmentRef,
     messages::control::{Command, range_command::Change},
 };
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep_until},
+};
 
-use super::{Controller, POLL_INTERVAL, to_review};
+use super::{Controller, POLL_INTERVAL};
 use crate::{
-    Metadata,
+    ActiveSegment, Metadata, Sweep,
     seal::{Driver, FailedAttempt, Job},
 };
 
+/// The sweep waits while this many seals are under way, so that one which is asked for has few ahead of it.
+const MAX_SWEPT_SEALS: usize = 1024;
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Failures after which a segment is declared stuck. The first few may only mean that a node is still starting.
 const FAILURES_UNTIL_STUCK: u32 = 3;
@@ -23,7 +31,9 @@ pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
     let mut published = context.published.subscribe();
     let mut driver = Driver::new(context.clone());
-    let mut pending = PendingSeals { patience: 2 * context.config.liveness_timeout, ..PendingSeals::default() };
+    let patience = 2 * context.config.liveness_timeout;
+    let mut pending = PendingSeals { patience, seen: context.metadata(), ..PendingSeals::default() };
+    pending.sweep.restart(&pending.seen);
     let mut notices = FuturesUnordered::new();
     loop {
         let metadata = published.borrow_and_update().clone();
@@ -32,6 +42,7 @@ pub(super) async fn run(controller: &Controller) {
         for (range, (segment, depose)) in std::mem::take(&mut *controller.requests.lock()) {
             pending.want(range, segment, now, depose);
         }
+        let may_sweep_on = pending.sweep_on(now);
         // A fence from a leader without a majority would stop a segment that it cannot then seal.
         let jobs = if context.leading_term().is_some() { pending.take_due(now) } else { Vec::new() };
         if jobs.iter().any(|job| job.depose) {
@@ -49,6 +60,7 @@ pub(super) async fn run(controller: &Controller) {
             _ = published.changed() => {}
             () = controller.requested.notified() => {}
             () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
+            () = yield_now(), if may_sweep_on => {}
         }
     }
 }
@@ -60,6 +72,7 @@ struct PendingSeals {
     patience: Duration,
     seen: Arc<Metadata>,
     seals: BTreeMap<RangeId, PendingSeal>,
+    sweep: Sweep,
     /// No seal is due before this.
     next: Option<Instant>,
 }
@@ -75,23 +88,41 @@ struct PendingSeal {
 impl PendingSeals {
     fn review(&mut self, metadata: Arc<Metadata>, now: Instant) {
         let before = std::mem::replace(&mut self.seen, metadata.clone());
-        for range in to_review(&metadata, &before) {
+        for range in metadata.changed_ranges(&before) {
             if self.seals.get(&range).is_some_and(|seal| metadata.active(range, seal.segment).is_none()) {
                 self.seals.remove(&range);
             }
-            match metadata.active_in(range) {
-                Some(active) if metadata.needs_fence(active) => self.want(range, active.segment.id, now, false),
-                Some(active) if active.retiring => self.want(range, active.segment.id, now + self.patience, true),
-                _ => {}
-            }
+            metadata.active_in(range).into_iter().for_each(|active| self.look_at(active, now));
         }
         // A node that has come back may be the one that a stuck segment was waiting for.
         if !metadata.members().eq(before.members()) {
+            self.sweep.restart(&metadata);
             let waiting = self.seals.values_mut().filter(|seal| seal.failures > 0).filter_map(|seal| seal.due.as_mut());
             for due in waiting {
                 *due = now;
                 self.next = Some(now);
             }
+        }
+    }
+
+    /// Looks at the sweep's next piece, if there is room for its seals. Returns whether there may be room for another.
+    fn sweep_on(&mut self, now: Instant) -> bool {
+        let is_under_way = |seal: &&PendingSeal| seal.failures == 0 && seal.due.is_none_or(|due| due <= now);
+        if self.sweep.is_over() || self.seals.values().filter(is_under_way).count() >= MAX_SWEPT_SEALS {
+            return false;
+        }
+        let metadata = self.seen.clone();
+        let piece = self.sweep.next_piece(&metadata);
+        piece.into_iter().filter_map(|range| range.active.as_ref()).for_each(|active| self.look_at(active, now));
+        !self.sweep.is_over()
+    }
+
+    fn look_at(&mut self, active: &ActiveSegment, now: Instant) {
+        let SegmentRef { range, id, .. } = active.segment;
+        if self.seen.needs_fence(active) {
+            self.want(range, id, now, false);
+        } else if active.retiring {
+            self.want(range, id, now + self.patience, true);
         }
     }
 

@@ -9,9 +9,13 @@ mod autoscaler;
 mod clock;
 mod elastic;
 mod failover;
+mod garbage;
+mod manifests;
 mod owed;
 mod plan;
 mod preferred;
+mod rebalance;
+mod release;
 mod retention;
 #[cfg(test)]
 mod tests;
@@ -29,6 +33,8 @@ use rangelog_peer::{
     NodeId, RangeId, SegmentId,
     messages::control::{Command, Done, SealRequest, SetStatus, command::Kind},
 };
+use rangelog_protocol::Error;
+use rangelog_runtime::WarningLimiter;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep},
@@ -51,6 +57,7 @@ struct Controller {
     dead_since: Mutex<BTreeMap<NodeId, Instant>>,
     /// When a primary that looked alive last had to be replaced.
     deposed_at: Mutex<Option<Instant>>,
+    store_warnings: WarningLimiter,
 }
 
 /// Runs the controller whenever this node leads.
@@ -62,6 +69,7 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
         requested: Notify::new(),
         dead_since: Mutex::default(),
         deposed_at: Mutex::default(),
+        store_warnings: WarningLimiter::default(),
     });
     let inbox = controller.clone();
     context.peers.handle(move |caller, request| {
@@ -93,7 +101,11 @@ impl Controller {
             failover::run(self),
             upkeep::run(self),
             preferred::run(self),
+            rebalance::run(self),
             retention::run(self),
+            release::run(self),
+            manifests::run(self),
+            garbage::run(self),
             elastic::follow_load(self),
             elastic::end_long_holds(self),
             voters::run(self),
@@ -151,6 +163,23 @@ impl Controller {
         changed.then_some(SetStatus { node: member.id.0, run: member.run.0, alive, disk_full })
     }
 
+    /// The time on the clock that dates segments. Below format level 2 that is the leader's wall clock.
+    fn now_ms(&self, metadata: &Metadata) -> Option<i64> {
+        match self.context.tick(metadata) {
+            Some(tick) => Some(metadata.clock_after(&tick).now_ms),
+            // This run's registration may be about to raise the level.
+            None => self.context.registration.lock().is_ok().then(|| self.context.runtime.now_ms()),
+        }
+    }
+
+    /// Counts a failure of work at the object store, and says so now and then.
+    fn note_store_failure(&self, work: &str, error: &Error) {
+        self.context.runtime.counter("rangelog_tier_failures_total").increment(1);
+        if self.store_warnings.is_due() {
+            tracing::warn!(%error, "cannot {work} yet");
+        }
+    }
+
     /// The members that have been dead for longer than the grace period.
     fn overdue(&self, metadata: &Metadata) -> BTreeSet<NodeId> {
         let mut dead_since = self.dead_since.lock();
@@ -170,14 +199,4 @@ impl Controller {
         }
         done
     }
-}
-
-/// The ranges that need another look, or all of them if the members have changed.
-fn to_review(metadata: &Metadata, seen: &Metadata) -> Vec<RangeId> {
-    let mut ranges = metadata.changed_ranges(seen);
-    if !metadata.members().eq(seen.members()) {
-        ranges.retain(|&id| metadata.range(id).is_none());
-        ranges.extend(metadata.ranges().map(|range| range.id));
-    }
-    ranges
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use rangelog_peer::{
-    NodeId,
+    NodeId, RangeId,
     messages::control::{
         Command, Flag, Reassign, Reassignment, SetReplicas, command::Kind, range_command::Change, reassignment,
     },
@@ -98,16 +98,21 @@ fn targets(metadata: &Metadata, pinned: &Pinned) -> Vec<(NodeId, u64)> {
 }
 
 /// Up to `limit` ranges to retire, so that no fit member is the primary of two more than another, unless by assignment.
-pub(super) fn uneven<'a>(metadata: &'a Metadata, pinned: &Pinned, limit: usize) -> Vec<&'a Range> {
+/// They are sought from the range `from` on, and then from the first.
+pub(super) fn uneven<'a>(metadata: &'a Metadata, pinned: &Pinned, from: RangeId, limit: usize) -> Vec<&'a Range> {
+    let surpluses = targets(metadata, pinned).into_iter().filter_map(|(node, target)| {
+        Some((node, NonZero::new(metadata.load(node).primaries.saturating_sub(target) as usize)?))
+    });
+    let surpluses = Vec::from_iter(surpluses);
     let mut moves = Vec::new();
-    for (node, target) in targets(metadata, pinned) {
-        let surplus = (metadata.load(node).primaries.saturating_sub(target) as usize).min(limit - moves.len());
-        if let Some(surplus) = NonZero::new(surplus) {
-            let led = metadata.ranges().filter(|range| retirable(metadata, range).is_some_and(|a| a.primary == node));
-            let led: Vec<&Range> = led.filter(|range| range.assignment.is_none()).map(|range| &**range).collect();
-            // Picked at even steps, so that the moves are spread over the topics.
-            moves.extend(led.iter().step_by((led.len() / surplus).max(1)).take(surplus.get()));
-        }
+    for &(node, surplus) in &surpluses {
+        let ranges = metadata.ranges_from(from).chain(metadata.ranges().take_while(|range| range.id < from));
+        let led = ranges.filter(|range| retirable(metadata, range).is_some_and(|active| active.primary == node));
+        let movable = metadata.load(node).primaries.saturating_sub(pinned.get(&node).copied().unwrap_or(0));
+        // Picked at even steps, so that the moves are spread over the topics.
+        let picked = led.filter(|range| range.assignment.is_none()).step_by((movable as usize / surplus).max(1));
+        let share = limit.div_ceil(surpluses.len()).min(limit - moves.len());
+        moves.extend(picked.take(surplus.get().min(share)).map(|range| &**range));
     }
     moves
 }
@@ -120,9 +125,7 @@ pub(super) fn repair(
     sealed: &SealedSegment,
 ) -> Option<SetReplicas> {
     // With no live holder to copy from, the lists are left alone: they alone say where parts of the segment may be.
-    if !sealed.holders.iter().any(|&holder| metadata.is_alive(holder)) {
-        return None;
-    }
+    metadata.live_holders(sealed).next()?;
     let wanted = wanted(metadata, range);
     let holds = |member: &Member| sealed.holders.contains(&member.id);
     let expendable = |member: &Member| {
@@ -133,7 +136,7 @@ pub(super) fn repair(
     let mut kept: Vec<&Member> = named().filter(|member| !expendable(member)).collect();
     // A replica that is dropped deletes its partial copy. So a segment that is short of copies is completed where it is,
     // and follows its range's assignment afterwards.
-    let copies = sealed.holders.iter().filter(|&&holder| metadata.is_alive(holder)).count();
+    let copies = metadata.live_holders(sealed).count();
     let is_catching_up = copies < wanted && kept.iter().any(|member| is_fit(member) && !holds(member));
     let assigned = metadata.assigned(range).filter(|_| !is_catching_up);
     // The order of preference: assigned nodes, present replicas with a copy, those without, and then any other node.

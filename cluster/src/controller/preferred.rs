@@ -9,7 +9,7 @@ use super::{
     plan::{retirable, retire},
     upkeep::MAX_RETIRING,
 };
-use crate::Preference;
+use crate::{Preference, Range, Sweep};
 
 const INTERVAL: Duration = Duration::from_secs(60);
 
@@ -18,7 +18,9 @@ pub(super) async fn run(controller: &Controller) {
     loop {
         sleep(INTERVAL).await;
         let metadata = controller.context.metadata();
-        let unmet = Vec::from_iter(metadata.ranges().filter(|range| metadata.preference(range) == Preference::Unmet));
+        let mut unmet = Vec::new();
+        let is_unmet = |range: &&Range| metadata.preference(range) == Preference::Unmet;
+        Sweep::visit_all(&metadata, |range| unmet.extend(Some(range).filter(is_unmet))).await;
         let overdue = unmet.iter().filter(|range| unmet_before.contains(&range.id));
         let overdue = overdue.filter(|range| retirable(&metadata, range).is_some());
         controller.propose(overdue.take(MAX_RETIRING).filter_map(|range| retire(range)).collect()).await;

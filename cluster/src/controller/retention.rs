@@ -29,9 +29,8 @@ use rangelog_protocol::{
 use tokio::time::{Instant, sleep};
 
 use super::{Controller, owed::owed_from};
-use crate::{Metadata, Range, SealedSegment, Topic, context::Context};
+use crate::{Metadata, Range, SealedSegment, Topic, context::Context, sweep::Patrol};
 
-const RANGES_PER_PASS: usize = 4096;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How soon queues are asked again about a range whose deletion they delay. Each answer costs their coordinator a
 /// write.
@@ -41,46 +40,39 @@ pub(super) const NOTHING_OWED: Offset = Offset(u64::MAX);
 
 pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
-    let mut next = RangeId(0);
+    let mut patrol = Patrol::new(context.metadata());
     // By the monotonic clock: a jump of the wall clock must not cost a producer table.
     let mut spent_since = BTreeMap::<RangeId, (SegmentId, Instant)>::new();
     let mut held_at = BTreeMap::<RangeId, Instant>::new();
     loop {
         sleep(context.config.retention_interval).await;
         let metadata = context.metadata();
-        let Some(now_ms) = now_ms(context, &metadata) else { continue };
+        let Some(now_ms) = controller.now_ms(&metadata) else { continue };
         held_at.retain(|_, at| at.elapsed() < ASK_AGAIN_AFTER);
         let mut contested = Vec::new();
         let mut commands = Vec::new();
         let mut kept = Vec::new();
         let mut families = BTreeMap::<TopicId, Family>::new();
-        for range in metadata.ranges_from(next).take(RANGES_PER_PASS) {
-            next = RangeId(range.id.0 + 1);
+        for range in patrol.next_ranges(&metadata) {
             let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
-            let is_elastic = topic.lineage.is_some();
-            let family = is_elastic.then(|| &*families.entry(topic.id).or_insert_with(|| Family::of(&metadata, topic)));
+            let family = family_of(&mut families, &metadata, topic);
             let has_queues = metadata.queue_homes(topic.id).next().is_some();
             let owed = if has_queues { range.start } else { NOTHING_OWED };
             commands.extend(advance(topic, family, range, now_ms, owed));
             let oldest = || range.sealed.first_beyond(range.start);
             let is_due = || oldest().is_some_and(|it| is_too_old(it.stored_at, &topic.settings, now_ms));
             if has_queues && !held_at.contains_key(&range.id) && is_due() {
-                contested.push(&**range);
+                contested.push(range);
             }
 
             let Some(spent) = range.spent_segment() else { continue };
             let since = spent_since.get(&range.id).filter(|(segment, _)| *segment == spent.segment.id);
             let since = since.map_or_else(Instant::now, |&(_, since)| since);
             spent_since.insert(range.id, (spent.segment.id, since));
-            let heirs = match family.filter(|_| range.active.is_none()) {
-                _ if since.elapsed() >= PRODUCER_EXPIRY => Vec::new(),
-                Some(family) => family.heirs.get(&range.id).cloned().unwrap_or_default(),
-                None => vec![range.id],
-            };
+            let heirs = if since.elapsed() >= PRODUCER_EXPIRY { Vec::new() } else { heirs(family, range) };
             kept.push((range, heirs));
         }
-        if metadata.ranges_from(next).next().is_none() {
-            next = RangeId(0);
+        if patrol.has_come_round() {
             spent_since.retain(|&id, _| metadata.range(id).is_some_and(|range| range.spent_segment().is_some()));
         }
         let release = async {
@@ -103,15 +95,6 @@ pub(super) async fn run(controller: &Controller) {
     }
 }
 
-/// The time on the clock that dates segments. Below format level 2 that is the leader's wall clock.
-fn now_ms(context: &Context, metadata: &Metadata) -> Option<i64> {
-    match context.tick(metadata) {
-        Some(tick) => Some(metadata.clock_after(&tick).now_ms),
-        // This run's registration may be about to raise the level.
-        None => context.registration.lock().is_ok().then(|| context.runtime.now_ms()),
-    }
-}
-
 fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, owed: Offset) -> Option<Command> {
     let start = match family {
         Some(family) => family.new_start(topic, range, now_ms, owed),
@@ -125,7 +108,7 @@ fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, o
 
 /// What the retention of an elastic topic's ranges depends on, beyond each range itself.
 #[derive(Default)]
-struct Family {
+pub(super) struct Family {
     /// By number: the most sealed bytes in any one line of the range's descendants.
     newer_bytes: BTreeMap<u32, u64>,
     /// The ranges that have an ancestor with records.
@@ -134,7 +117,28 @@ struct Family {
     heirs: BTreeMap<RangeId, Vec<RangeId>>,
 }
 
+/// An elastic topic's family, which is worked out once for each pass.
+pub(super) fn family_of<'a>(
+    known: &'a mut BTreeMap<TopicId, Family>,
+    metadata: &Metadata,
+    topic: &Topic,
+) -> Option<&'a Family> {
+    topic.lineage.is_some().then(|| &*known.entry(topic.id).or_insert_with(|| Family::of(metadata, topic)))
+}
+
+/// The active ranges that may have to take their producer tables from a range's last sealed segment.
+pub(super) fn heirs(family: Option<&Family>, range: &Range) -> Vec<RangeId> {
+    match family.filter(|_| range.active.is_none()) {
+        Some(family) => family.heirs.get(&range.id).cloned().unwrap_or_default(),
+        None => vec![range.id],
+    }
+}
+
 impl Family {
+    pub fn bytes_after(&self, range: &Range) -> u64 {
+        self.newer_bytes.get(&range.number).copied().unwrap_or(0)
+    }
+
     fn of(metadata: &Metadata, topic: &Topic) -> Self {
         let mut family = Self::default();
         let ranges = || topic.lineage.iter().flat_map(|lineage| lineage.iter());
@@ -165,13 +169,17 @@ impl Family {
             let has_had_records = range.start > Offset(0);
             return (has_had_records && is_too_old(kin.sealed_at, &topic.settings, now_ms)).then_some(range.start);
         }
-        new_start(range, &topic.settings, self.newer_bytes.get(&range.number).copied().unwrap_or(0), now_ms, owed)
+        new_start(range, &topic.settings, self.bytes_after(range), now_ms, owed)
     }
 }
 
 fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
+    is_older(time_ms, settings.age_limit(), now_ms)
+}
+
+pub(super) fn is_older(time_ms: i64, limit: Option<Duration>, now_ms: i64) -> bool {
     let age = u64::try_from(now_ms.saturating_sub(time_ms)).map(Duration::from_millis);
-    settings.age_limit().is_some_and(|limit| age.is_ok_and(|age| age > limit))
+    limit.is_some_and(|limit| age.is_ok_and(|age| age > limit))
 }
 
 /// A range's new start, if it should advance. `newer_bytes` is the size of its descendants, which counts towards the
@@ -192,7 +200,9 @@ pub(super) fn new_start(
         spare_bytes = spare_bytes.and_then(|spare| spare.checked_sub(sealed.bytes));
         spare_bytes.is_some() || too_old(sealed)
     });
-    expired.last().map(|sealed| sealed.end).filter(|&end| end > range.start)
+    // Turning tiering off gives up what only the object store has.
+    let given_up = settings.tiering.is_none().then(|| range.last_released()).flatten();
+    expired.last().into_iter().chain(given_up).map(|sealed| sealed.end).max().filter(|&end| end > range.start)
 }
 
 fn expire(range: &Range) -> Option<Command> {
@@ -200,7 +210,11 @@ fn expire(range: &Range) -> Option<Command> {
 }
 
 /// Those of `ranges` whose active segments have committed anything.
-async fn written(context: &Context, metadata: &Metadata, ranges: impl Iterator<Item = RangeId>) -> BTreeSet<RangeId> {
+pub(super) async fn written(
+    context: &Context,
+    metadata: &Metadata,
+    ranges: impl Iterator<Item = RangeId>,
+) -> BTreeSet<RangeId> {
     let mut by_primary = BTreeMap::<NodeId, Vec<u64>>::new();
     for active in ranges.filter_map(|id| metadata.active_in(id)).filter(|it| metadata.is_alive(it.primary)) {
         by_primary.entry(active.primary).or_default().push(active.segment.range.0);

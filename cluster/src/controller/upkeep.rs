@@ -1,6 +1,7 @@
 //! Carries out the plans: retires segments, has copies made and released, ends moves, and removes emptied members.
 //!
-//! It looks only at segments that have changed, at all those of a topic that has, and at everything when the members have.
+//! It looks only at segments that have changed, and at all those of a topic that has. When the members have changed, it
+//! sweeps through everything, a piece at a time.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,13 +17,11 @@ use tokio::time::{Instant, timeout};
 use super::{
     Controller, POLL_INTERVAL,
     plan::{self, Conditions, Pinned, retire},
-    to_review,
 };
-use crate::{Load, Metadata, context::MAX_PROPOSAL_LEN, metadata::command};
+use crate::{Load, Metadata, Range, Sweep, context::MAX_PROPOSAL_LEN, metadata::command, sweep::PIECE};
 
 /// How many segments may be retiring at once. Producers wait through each roll, so not all ranges roll together.
 pub(crate) const MAX_RETIRING: usize = 2048;
-const RANGES_PER_PLAN: usize = 4096;
 /// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
 const DEPOSED_DELAY_FACTOR: u32 = 5;
 
@@ -30,7 +29,7 @@ pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
     let delay = context.config.rebalance_delay;
     let mut published = context.published.subscribe();
-    let mut upkeep = Upkeep::default();
+    let mut upkeep = Upkeep::new(context.metadata()).await;
     let mut steady_since = Instant::now();
     loop {
         let metadata = published.borrow_and_update().clone();
@@ -41,9 +40,9 @@ pub(super) async fn run(controller: &Controller) {
         let trusting = controller.deposed_at.lock().is_none_or(|at| at.elapsed() >= delay * DEPOSED_DELAY_FACTOR);
         upkeep.review(metadata.clone(), Conditions { overdue: controller.overdue(&metadata), calm });
         if !controller.propose(upkeep.plan(calm && trusting)).await {
-            upkeep.review_all(metadata.ranges().map(|range| range.id));
+            upkeep.sweep.restart(&metadata);
         }
-        if upkeep.backlog.is_empty() {
+        if upkeep.backlog.is_empty() && upkeep.sweep.is_over() {
             _ = timeout(POLL_INTERVAL, published.changed()).await;
         } else {
             tokio::task::yield_now().await;
@@ -57,6 +56,7 @@ pub(super) struct Upkeep {
     conditions: Conditions,
     /// Ranges to look at.
     backlog: BTreeMap<RangeId, Scope>,
+    sweep: Sweep,
     /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
     retiring: BTreeSet<RangeId>,
     waiting: BTreeSet<RangeId>,
@@ -64,6 +64,8 @@ pub(super) struct Upkeep {
     /// members.
     off_assignment: BTreeSet<RangeId>,
     pinned: Pinned,
+    /// Where the evening out of primaries goes on.
+    evened_to: RangeId,
 }
 
 /// Which of a range's sealed segments to look at.
@@ -74,19 +76,30 @@ enum Scope {
 }
 
 impl Upkeep {
+    async fn new(metadata: Arc<Metadata>) -> Self {
+        let mut upkeep = Self::default();
+        Sweep::visit_all(&metadata, |range| upkeep.count_pinned(range, 1)).await;
+        upkeep.sweep.restart(&metadata);
+        Self { seen: metadata, ..upkeep }
+    }
+
+    fn count_pinned(&mut self, range: &Range, by: i64) {
+        if let Some(active) = range.active.as_ref().filter(|_| range.assignment.is_some()) {
+            let count = self.pinned.entry(active.primary).or_default();
+            *count = count.strict_add_signed(by);
+        }
+    }
+
     pub fn review(&mut self, metadata: Arc<Metadata>, conditions: Conditions) {
-        for id in to_review(&metadata, &self.seen) {
-            for (snapshot, by) in [(&self.seen, -1), (&metadata, 1)] {
-                let assigned = snapshot.range(id).filter(|range| range.assignment.is_some());
-                if let Some(active) = assigned.and_then(|range| range.active.as_ref()) {
-                    let count = self.pinned.entry(active.primary).or_default();
-                    *count = count.strict_add_signed(by);
-                }
+        let seen = self.seen.clone();
+        for id in metadata.changed_ranges(&seen) {
+            seen.range(id).into_iter().for_each(|range| self.count_pinned(range, -1));
+            metadata.range(id).into_iter().for_each(|range| self.count_pinned(range, 1));
+            if is_retiring(&metadata, id) {
+                self.retiring.insert(id);
+            } else {
+                self.retiring.remove(&id);
             }
-            match metadata.active_in(id) {
-                Some(active) if active.retiring && !metadata.needs_fence(active) => self.retiring.insert(id),
-                _ => self.retiring.remove(&id),
-            };
             let scope = self.backlog.entry(id).or_insert(Scope::Only(BTreeSet::new()));
             if metadata.is_reassigned(&self.seen, id) {
                 *scope = Scope::All;
@@ -96,16 +109,13 @@ impl Upkeep {
         }
         self.pinned.retain(|_, count| *count > 0);
         let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
-        self.review_all(altered.flat_map(|topic| topic.ranges.ids()));
+        self.backlog.extend(altered.flat_map(|topic| topic.ranges.ids()).map(|id| (id, Scope::All)));
         if conditions != self.conditions || !metadata.members().eq(self.seen.members()) {
-            self.review_all(metadata.ranges().map(|range| range.id));
+            self.retiring.retain(|&id| is_retiring(&metadata, id));
+            self.sweep.restart(&metadata);
         }
         self.seen = metadata;
         self.conditions = conditions;
-    }
-
-    fn review_all(&mut self, ranges: impl Iterator<Item = RangeId>) {
-        self.backlog.extend(ranges.map(|id| (id, Scope::All)));
     }
 
     /// The next commands, which are a bounded part of all that is to be done.
@@ -114,10 +124,15 @@ impl Upkeep {
         let mut commands = Vec::new();
         // Each repair counts against the next, so that they do not all go to one node.
         let mut planned = metadata.clone();
-        for _ in 0..RANGES_PER_PLAN {
+        if self.backlog.len() < PIECE {
+            self.backlog.extend(self.sweep.next_piece(metadata).into_iter().map(|range| (range.id, Scope::All)));
+        }
+        for _ in 0..2 * PIECE {
             let Some((id, scope)) = self.backlog.pop_first() else { break };
             let Some(range) = metadata.range(id) else { continue };
-            if plan::should_retire(metadata, &self.conditions, range) {
+            if is_retiring(metadata, id) {
+                self.retiring.insert(id);
+            } else if plan::should_retire(metadata, &self.conditions, range) {
                 self.waiting.insert(id);
             } else if plan::is_off_assignment(metadata, range) {
                 self.off_assignment.insert(id);
@@ -125,7 +140,7 @@ impl Upkeep {
             commands.extend(plan::finish_move(metadata, range));
             commands.extend(plan::discard_orphan(metadata, range));
             let segments = match scope {
-                Scope::All => Vec::from_iter(range.sealed.iter()),
+                Scope::All => Vec::from_iter(range.sealed.iter().filter(|sealed| sealed.needs_copies())),
                 Scope::Only(ids) => Vec::from_iter(ids.into_iter().filter_map(|id| range.sealed.get(id))),
             };
             for sealed in segments {
@@ -140,14 +155,17 @@ impl Upkeep {
             }
         }
 
-        let idle = self.backlog.is_empty() && self.waiting.is_empty() && self.retiring.is_empty();
+        let has_looked = self.backlog.is_empty() && self.sweep.is_over();
+        let idle = has_looked && self.waiting.is_empty() && self.retiring.is_empty();
         if idle && may_rebalance && !self.off_assignment.is_empty() {
             let off_assignment =
                 std::iter::from_fn(|| self.off_assignment.pop_first()).filter_map(|id| metadata.range(id));
             let due = off_assignment.filter(|range| plan::is_off_assignment(metadata, range));
             commands.extend(due.take(MAX_RETIRING).filter_map(|range| retire(range)));
         } else if idle && may_rebalance {
-            commands.extend(plan::uneven(metadata, &self.pinned, MAX_RETIRING).into_iter().filter_map(retire));
+            let uneven = plan::uneven(metadata, &self.pinned, self.evened_to, MAX_RETIRING);
+            self.evened_to = uneven.last().map_or(RangeId(0), |range| range.id);
+            commands.extend(uneven.into_iter().filter_map(retire));
         }
         let waiting = std::iter::from_fn(|| self.waiting.pop_first()).filter_map(|id| metadata.range(id));
         let due = waiting.filter(|range| plan::should_retire(metadata, &self.conditions, range));
@@ -158,4 +176,9 @@ impl Upkeep {
         commands.extend(emptied.map(|member| command(Kind::Remove(member.id.0))));
         commands
     }
+}
+
+/// Whether a range's primary has been asked to seal it, and is there to do so.
+fn is_retiring(metadata: &Metadata, range: RangeId) -> bool {
+    metadata.active_in(range).is_some_and(|active| active.retiring && !metadata.needs_fence(active))
 }

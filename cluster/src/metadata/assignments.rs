@@ -180,8 +180,8 @@ impl Metadata {
         let assigned = Vec::from_iter(self.assigned(range).filter(|member| !member.leaving));
         let count = (*replicas as usize).min(self.members.len());
         let are_right = |nodes: &[NodeId]| nodes.len() == count && assigned.iter().all(|it| nodes.contains(&it.id));
-        let is_in_place = |sealed: &Arc<SealedSegment>| {
-            sealed.producers.is_some() || are_right(&sealed.replicas) && are_right(&sealed.holders)
+        let is_in_place = |sealed: &SealedSegment| {
+            !sealed.needs_copies() || are_right(&sealed.replicas) && are_right(&sealed.holders)
         };
         assigned.iter().all(|member| member.alive || origin.nodes.contains(&member.label))
             && range.active.as_ref().is_some_and(|active| are_right(&active.replicas))

@@ -6,7 +6,7 @@ use rangelog_protocol::NodeLabel;
 use super::{ActiveSegment, MAX_VOTERS, Metadata, Range, SealedSegment};
 
 impl Metadata {
-    /// The segments that lack a sound copy on a live member, plus the Raft voters that are dead or yet to be replaced.
+    /// The segments that have too few sound copies on live members, plus the Raft voters that are dead or yet to be replaced.
     /// At 0, any one node may be restarted. It looks at every segment.
     pub fn under_replicated(&self) -> u64 {
         self.ranges().map(|range| self.under_replicated_in(range)).sum::<u64>() + self.missing_voters()
@@ -17,25 +17,35 @@ impl Metadata {
         self.member_labelled(node).map(|member| self.load(member.id)).map(|load| load.active + load.sealed)
     }
 
-    /// The segments of one range that lack a sound copy on a live member.
+    /// The segments of one range that have too few sound copies on live members.
     pub fn under_replicated_in(&self, range: &Range) -> u64 {
-        let sealed = range.sealed.iter().filter(|sealed| !self.is_whole(range, sealed)).count();
+        let sealed = range.sealed.iter().filter(|sealed| self.is_short(range, sealed)).count();
         sealed as u64 + u64::from(range.active.as_ref().is_some_and(|active| !self.is_in_step(range, active)))
     }
 
-    /// Whether a segment exists, and lacks a sound copy on a live member.
+    /// Whether a segment exists, and has too few sound copies on live members.
     pub(crate) fn is_under_replicated(&self, segment: SegmentRef) -> bool {
         let Some(range) = self.range(segment.range) else { return false };
         match range.active_segment(segment.id) {
             Some(active) => !self.is_in_step(range, active),
-            None => range.sealed_segment(segment.id).is_some_and(|sealed| !self.is_whole(range, sealed)),
+            None => range.sealed_segment(segment.id).is_some_and(|sealed| self.is_short(range, sealed)),
         }
     }
 
     /// Whether each of the replicas that a sealed segment should have is alive, and has a sound copy.
     pub fn is_whole(&self, range: &Range, sealed: &SealedSegment) -> bool {
-        (sealed.producers.is_some() || sealed.replicas.len() >= self.replicas_of(range) as usize)
+        (!sealed.needs_copies() || sealed.replicas.len() >= self.replicas_of(range) as usize)
             && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
+    }
+
+    /// A segment that is being moved is not short, since its old copies stay until the new ones are complete.
+    fn is_short(&self, range: &Range, sealed: &SealedSegment) -> bool {
+        sealed.needs_copies() && self.live_holders(sealed).count() < self.replicas_of(range) as usize
+    }
+
+    /// The live members that have a complete copy.
+    pub fn live_holders(&self, sealed: &SealedSegment) -> impl Iterator<Item = NodeId> {
+        sealed.holders.iter().copied().filter(|&holder| self.is_alive(holder))
     }
 
     fn is_in_step(&self, range: &Range, active: &ActiveSegment) -> bool {
@@ -62,7 +72,7 @@ impl Metadata {
     }
 
     /// Whether only a full seal can end the segment, because the run that wrote it cannot (R2).
-    pub(crate) fn needs_fence(&self, active: &ActiveSegment) -> bool {
+    pub fn needs_fence(&self, active: &ActiveSegment) -> bool {
         !self.is_running(active.primary, active.run) || active.stuck.is_some() || active.forfeited
     }
 
@@ -72,8 +82,8 @@ impl Metadata {
         replicas.any(|member| member.alive && member.present_since > active.segment.id)
     }
 
-    /// Whether no member, dead or alive, has a complete copy.
+    /// Whether neither the object store nor any member, dead or alive, has a complete copy.
     pub(crate) fn is_lost(&self, sealed: &SealedSegment) -> bool {
-        sealed.producers.is_none() && sealed.holders.iter().all(|&node| self.member(node).is_none())
+        sealed.producers.is_none() && sealed.object.is_none() && self.copies_of(sealed) == 0
     }
 }

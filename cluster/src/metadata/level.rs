@@ -45,7 +45,9 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
         Some(Kind::Range(RangeCommand { change: Some(change), .. })) => level_of_change(change),
         Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_) | Kind::AlterGroup(_)) => FormatLevel::TWO,
         Some(Kind::User(change)) => level_of_user(change),
-        Some(Kind::Reassign(_) | Kind::SetThrottles(_) | Kind::AdmitTransactions(_)) => FormatLevel::TWO,
+        Some(Kind::Reassign(_) | Kind::SetThrottles(_) | Kind::AdmitTransactions(_) | Kind::Tier(_)) => {
+            FormatLevel::TWO
+        }
         Some(Kind::CreateTopic(create)) if create.name == InternalTopic::Transactions.name() => FormatLevel::TWO,
         Some(Kind::CreateTopic(create)) if !create.assignments.is_empty() => FormatLevel::TWO,
         Some(Kind::AlterTopic(alter)) if !alter.assignments.is_empty() => FormatLevel::TWO,
@@ -81,6 +83,9 @@ fn level_of_change(change: &Change) -> FormatLevel {
         | Change::RequestCleaning(_)
         | Change::Obstacle(_)
         | Change::AdvancePurge(_)
+        | Change::Tier(_)
+        | Change::Release(_)
+        | Change::Untier(_)
         | Change::Trim(_) => FormatLevel::TWO,
         Change::Seal(_)
         | Change::Retire(_)

@@ -13,6 +13,8 @@ mod groups;
 mod health;
 mod internal;
 mod level;
+mod loads;
+mod manifest;
 mod members;
 mod model;
 mod numbering;
@@ -27,12 +29,16 @@ mod reading;
 mod replacement;
 #[cfg(test)]
 mod replacement_tests;
+mod sealed;
 mod segments;
 mod settings;
 mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttles;
+mod tier;
+#[cfg(test)]
+mod tier_tests;
 mod topics;
 mod users;
 
@@ -42,8 +48,9 @@ pub use builder::MetadataBuilder;
 pub use cleaning::{Cleaning, Purge, Tombstones};
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub use internal::InternalTopic;
+pub use loads::Load;
 pub(crate) use model::FormerMember;
-pub use model::{ActiveSegment, Assignment, Load, Member, Range, Topic};
+pub use model::{ActiveSegment, Assignment, Member, Range, Topic};
 pub use numbering::Ranges;
 pub use partition_log::{PartitionLog, PartitionSlice};
 pub use quotas::Quotas;
@@ -58,16 +65,18 @@ use rangelog_protocol::{
     group::GroupSettings,
 };
 pub use replacement::Replacement;
-pub use segments::{Holding, Rewritten, SealedSegment, Segments};
+pub use sealed::{Holding, Rewritten, SealedSegment};
+pub use segments::Segments;
 pub use spec::{NewTopic, TopicChange};
 pub use users::User;
 
 pub(crate) use self::{
     assignments::to_labels,
-    codec::{from_ids, store_holdings, store_offer, to_ids, to_settings},
+    codec::{decode_part, from_ids, store_holdings, store_offer, to_ids, to_settings},
     level::{check_readable, level_of},
     members::unknown_node,
     settings::{check_first_width, check_settings},
+    tier::{Garbage, tier_command},
 };
 
 /// The most members that vote.
@@ -100,10 +109,11 @@ pub struct Metadata {
     labelling: Option<Labelling>,
     partition_floors: OrdMap<TopicId, PartitionOffsets>,
     passes: OrdMap<TopicId, u64>,
+    objects: tier::Objects,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
-    loads: Loads,
+    loads: loads::Loads,
     replica_counts: internal::ReplicaCounts,
 }
 
@@ -183,9 +193,9 @@ impl Metadata {
         self.voters.contains(&id)
     }
 
-    /// How many segments name a node.
+    /// The segments that name a node.
     pub fn load(&self, id: NodeId) -> Load {
-        self.loads.0.get(&id).copied().unwrap_or_default()
+        self.loads.of(id)
     }
 
     /// The ranges that were added, changed or removed between `since` and this snapshot, by id.
@@ -281,6 +291,7 @@ impl Metadata {
             Kind::AdmitTransactions(topic) => self.admit_transactions(TopicId(*topic)),
             Kind::AddQueueHome(home) => self.add_queue_home(home),
             Kind::AlterGroup(change) => self.alter_group(change)?,
+            Kind::Tier(change) => self.change_tier(change)?,
             Kind::AlterQuota(change) => self.quotas.alter(&change.try_into()?)?,
         }
         self.fit_internal_topics();
@@ -326,32 +337,4 @@ fn changed<K: Ord + Copy, V: PartialEq>(before: &OrdMap<K, V>, after: &OrdMap<K,
         DiffItem::Add(key, _) | DiffItem::Remove(key, _) | DiffItem::Update { new: (key, _), .. } => key,
     };
     before.diff(after).map(key).copied().collect()
-}
-
-/// Each node's [`Load`], kept in step with the segments so that placement need not count them.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Loads(OrdMap<NodeId, Load>);
-
-impl Loads {
-    fn count_range(&mut self, range: &Range, by: i64) {
-        range.active.iter().for_each(|active| self.count_active(active, by));
-        range.sealed.iter().for_each(|sealed| self.count_sealed(sealed, by));
-    }
-
-    fn count_active(&mut self, active: &ActiveSegment, by: i64) {
-        self.count(active.primary, by, |load| &mut load.primaries);
-        active.replicas.iter().for_each(|&node| self.count(node, by, |load| &mut load.active));
-    }
-
-    fn count_sealed(&mut self, sealed: &SealedSegment, by: i64) {
-        sealed.nodes().for_each(|node| self.count(node, by, |load| &mut load.sealed));
-    }
-
-    fn count(&mut self, node: NodeId, by: i64, field: fn(&mut Load) -> &mut u64) {
-        let load = self.0.entry(node).or_default();
-        *field(load) = field(load).strict_add_signed(by);
-        if *load == Load::default() {
-            self.0.remove(&node);
-        }
-    }
 }

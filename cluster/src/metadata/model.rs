@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use rangelog_peer::{NodeId, RangeId, RunId, SegmentId, SegmentRef, messages::control::Fate};
+use rangelog_peer::{NodeId, Nodes, RangeId, RunId, SegmentId, SegmentRef, messages::control::Fate};
 use rangelog_protocol::{
     FormatLevel, NodeLabel, Offset, TopicId,
     elastic::{Lineage, PartitionOffsets},
@@ -56,18 +56,6 @@ pub(crate) struct FormerMember {
     pub label: NodeLabel,
     /// It left in good order, and was neither replaced nor given up as lost.
     pub decommissioned: bool,
-}
-
-/// How many segments name a node.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Load {
-    /// Active segments of which it is the primary.
-    pub primaries: u64,
-    /// Active segments of which it is a replica, those included.
-    pub active: u64,
-    /// Sealed segments that it holds, or should.
-    pub sealed: u64,
 }
 
 /// A name, its settings, and its ranges.
@@ -152,7 +140,7 @@ impl Range {
 
     /// The sealed segment with this id.
     pub fn sealed_segment(&self, id: SegmentId) -> Option<&SealedSegment> {
-        self.sealed.get(id).map(|sealed| &**sealed)
+        self.sealed.get(id)
     }
 
     /// The active segment, if it has this id.
@@ -162,7 +150,19 @@ impl Range {
 
     /// The last sealed segment, if all its records have expired. It is kept only for its producer table (R6).
     pub fn spent_segment(&self) -> Option<&SealedSegment> {
-        self.sealed.last().map(|last| &**last).filter(|last| last.end <= self.start)
+        self.sealed.last().filter(|last| last.end <= self.start)
+    }
+
+    /// Its oldest segment with records that the object store lacks.
+    pub fn first_untiered(&self) -> Option<&SealedSegment> {
+        let untiered = self.sealed.local().filter(|sealed| sealed.object.is_none());
+        untiered.take(self.sealed.len() - self.sealed.tiered()).filter(|sealed| sealed.end > self.start).last()
+    }
+
+    /// Its newest segment with records that only the object store has.
+    pub fn last_released(&self) -> Option<&SealedSegment> {
+        let mut released = self.sealed.iter().rev().filter(|sealed| sealed.is_released()).take(self.sealed.released());
+        released.next().filter(|sealed| sealed.end > self.start)
     }
 
     /// Where its sealed segments end: once there is no active one, that is where it ends for good.
@@ -194,7 +194,7 @@ pub struct ActiveSegment {
     /// The only run of that node that may (R2).
     pub run: RunId,
     /// The primary, and then its followers.
-    pub replicas: Vec<NodeId>,
+    pub replicas: Nodes,
     /// The controller wants the primary to seal it.
     pub retiring: bool,
     /// Its primary has said that a live replica is not keeping up.

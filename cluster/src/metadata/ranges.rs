@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rangelog_peer::{
-    NodeId, RangeId, RunId, SegmentId, SegmentRef,
+    NodeId, Nodes, ObjectId, RangeId, RunId, SegmentId, SegmentRef,
     messages::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
 };
 use rangelog_protocol::{Error, ErrorKind, FormatLevel, Offset, Result, elastic::PartitionOffsets};
@@ -78,6 +78,12 @@ impl Metadata {
             Change::AdvancePurge(end) => self.advance_purge(&mut range, Offset(*end)),
             Change::RequestCleaning(_) => range.request_cleaning(),
             Change::Obstacle(why) => range.set_obstacle(why),
+            Change::Tier(object) => self.tier(&mut range, segment, (*object).into()),
+            Change::Release(object) => self.release(&mut range, segment, ObjectId(*object)),
+            Change::Untier(object) => self.untier(&mut range, segment, ObjectId(*object)),
+        }
+        if range.start != before.start || matches!(change, Change::AdvancePartitionStarts(_)) {
+            self.outdate_manifest(range.topic);
         }
         // The last segment is kept even if it lies before the start, for its producer table (R6).
         while range.sealed.len() > 1
@@ -178,7 +184,7 @@ impl Metadata {
                 Some(ActiveSegment { fate, partition_bases, ..self.open_segment(range.id, next_base, next) });
         }
         if end > base {
-            let mut holders = to_ids(&seal.holders);
+            let mut holders = to_ids(&seal.holders).to_vec();
             holders.sort_unstable();
             holders.dedup();
             let sealed = SealedSegment {
@@ -188,12 +194,13 @@ impl Metadata {
                 max_timestamp: seal.max_timestamp,
                 stored_at: now_ms.saturating_sub_unsigned(seal.idle_ms),
                 replicas: active.replicas,
-                holders,
+                holders: holders.into(),
                 revision: 0,
                 producers: None,
                 is_labelled: holdings.is_some(),
                 holdings,
                 rewritten: None,
+                object: None,
             };
             self.loads.count_sealed(&sealed, 1);
             range.sealed.insert(sealed);
@@ -222,10 +229,11 @@ impl Metadata {
         let Some(spent) = spent else { return };
         let vacated = SealedSegment {
             // A copy, since the original would keep its whole entry of the log in memory.
-            producers: Some(Bytes::copy_from_slice(producers)),
+            producers: Some(Arc::new(Bytes::copy_from_slice(producers))),
             bytes: 0,
-            replicas: Vec::new(),
-            holders: Vec::new(),
+            replicas: Nodes::default(),
+            holders: Nodes::default(),
+            object: None,
             revision: spent.revision + 1,
             holdings: spent.holdings.clone(),
             rewritten: spent.rewritten.clone(),
@@ -235,7 +243,7 @@ impl Metadata {
         range.sealed.insert(vacated);
     }
 
-    fn edit_sealed(&mut self, range: &mut Range, segment: SegmentId, edit: impl FnOnce(&mut SealedSegment)) {
+    pub(super) fn edit_sealed(&mut self, range: &mut Range, segment: SegmentId, edit: impl FnOnce(&mut SealedSegment)) {
         let Some(mut sealed) = range.sealed_segment(segment).cloned() else { return };
         self.loads.count_sealed(&sealed, -1);
         edit(&mut sealed);
@@ -246,19 +254,20 @@ impl Metadata {
     pub(super) fn drop_sealed(&mut self, range: &mut Range, segment: Option<SegmentId>) {
         if let Some(sealed) = segment.and_then(|segment| range.sealed.remove(segment)) {
             self.loads.count_sealed(&sealed, -1);
+            self.discard_object_of(range.topic, &sealed);
         }
     }
 }
 
 fn set_replicas(sealed: &mut SealedSegment, set: &SetReplicas) {
-    if sealed.revision != set.revision || set.replicas.is_empty() {
+    if sealed.revision != set.revision || set.replicas.is_empty() || sealed.is_released() {
         return;
     }
     sealed.revision += 1;
     sealed.replicas = to_ids(&set.replicas);
     // Checked here, because a replica may have reported damage since the leader looked.
     if set.release && sealed.replicas.iter().all(|node| sealed.holders.contains(node)) {
-        sealed.holders.retain(|node| sealed.replicas.contains(node));
+        sealed.holders = sealed.holders.only(|node| sealed.replicas.contains(node));
     }
 }
 
@@ -267,12 +276,12 @@ fn report_copy(sealed: &mut SealedSegment, report: &ReportCopy) {
     let wanted = sealed.replicas.contains(&node);
     let held = sealed.holders.contains(&node);
     if report.held && !held && wanted && report.revision == sealed.revision {
-        sealed.holders.push(node);
+        sealed.holders = sealed.holders.with(node);
     } else if !report.held && held {
-        sealed.holders.retain(|&holder| holder != node);
+        sealed.holders = sealed.holders.only(|&holder| holder != node);
         // What is left of the last copy must not be deleted as unwanted.
         if !wanted && sealed.holders.is_empty() {
-            sealed.replicas.push(node);
+            sealed.replicas = sealed.replicas.with(node);
             sealed.revision += 1;
         }
     }

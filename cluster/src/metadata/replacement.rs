@@ -4,12 +4,12 @@
 //! **offers** it in place of its inputs. The other replicas fetch it as they would any sealed segment.
 //!
 //! Invariant: the inputs go only in the command that puts the output in their place, and only when it has as many copies
-//! as they had. Until then no reader knows of the output, so it can be discarded at any point.
+//! as they had. That includes one in the object store. Until then no reader knows of the output, so it can be discarded at any point.
 
 use std::sync::Arc;
 
 use rangelog_peer::{
-    NodeId, RangeId, RunId, SegmentId, SegmentRef,
+    NodeId, Nodes, RangeId, RunId, SegmentId, SegmentRef,
     messages::control::{Offer, Stage},
 };
 use rangelog_protocol::{ErrorKind, Result};
@@ -84,13 +84,19 @@ impl Metadata {
         })
     }
 
+    /// Whether a range's written replacement cannot be swapped in until its writer has uploaded it.
+    pub fn awaits_upload(&self, range: &Range, replacement: &Replacement) -> bool {
+        let mut inputs = replacement.inputs.iter().filter_map(|&input| range.sealed_segment(input));
+        replacement.output.object.is_none() && self.is_tiered(range.topic) && inputs.any(|it| it.object.is_some())
+    }
+
     /// How many copies a segment needs before it may take the place of `input`.
     pub(crate) fn copies_to_replace(&self, range: &Range, input: &SealedSegment) -> usize {
         self.copies_of(input).clamp(1, self.replicas_of(range) as usize)
     }
 
     /// A copy on a dead member counts, since that may come back.
-    fn copies_of(&self, sealed: &SealedSegment) -> usize {
+    pub(crate) fn copies_of(&self, sealed: &SealedSegment) -> usize {
         sealed.holders.iter().filter(|&&holder| self.member(holder).is_some()).count()
     }
 
@@ -104,25 +110,31 @@ impl Metadata {
             max_timestamp: -1,
             stored_at: first.stored_at,
             replicas: to_ids(&stage.replicas),
-            holders: Vec::new(),
+            holders: Nodes::default(),
             revision: 0,
             producers: None,
             is_labelled: first.is_labelled,
             holdings: None,
             rewritten: None,
+            object: None,
         };
         let writer = NodeId(stage.writer);
         let run = RunId(stage.run);
         range.replacement = Some(Arc::new(Replacement { writer, run, output, inputs: Vec::new(), purge: None }));
     }
 
-    /// Swaps a written replacement in if it has its copies, and discards it if it has lost an input.
+    /// Swaps a written replacement in if it has its copies, and discards it if it has lost an input or its object.
     pub(super) fn settle_replacement(&mut self, range: &mut Range) {
         let Some(replacement) = range.replacement.take_if(|it| it.is_written()) else { return };
         let Some(inputs) = range.inputs_of(&replacement) else { return };
         let copies = self.copies_of(&replacement.output);
-        if inputs.iter().any(|input| copies < self.copies_to_replace(range, input)) {
+        let is_short = inputs.iter().any(|input| copies < self.copies_to_replace(range, input));
+        if is_short || self.awaits_upload(range, &replacement) {
             range.replacement = Some(replacement);
+            return;
+        }
+        // The output's object has stayed on the list of uploads, so that discarding the output could not leak it (S2).
+        if replacement.output.object.as_ref().is_some_and(|object| !self.adopt_upload(object.id)) {
             return;
         }
         replacement.inputs.iter().for_each(|&input| self.drop_sealed(range, Some(input)));

@@ -33,7 +33,7 @@ fn ends(metadata: &Metadata) -> Vec<u64> {
 
 /// Makes a change to the replacement, or else to the first segment. The outcome must survive being stored.
 fn change(metadata: &mut Metadata, change: Change) {
-    let segment = metadata.replacement_in(RANGE).map_or(&*range(metadata).sealed[0], |it| &it.output).segment;
+    let segment = metadata.replacement_in(RANGE).map_or(&range(metadata).sealed[0], |it| &it.output).segment;
     metadata.apply(&range(metadata).command(segment.id, change)).unwrap();
     let mut restored = Metadata::from_stored(State::decode(&*metadata.to_stored().encode_to_vec()).unwrap()).unwrap();
     restored.set_raft_state(metadata.index, metadata.voters.clone());
@@ -47,7 +47,7 @@ fn offer(metadata: &mut Metadata, end: u64) {
     written.inputs = range(metadata).sealed.iter().take(2).map(|sealed| sealed.segment.id).collect();
     written.purge = Some(Purge { end: Offset(15), pass: 2 });
     written.output.end = Offset(end);
-    written.output.holders = vec![NodeId(1)];
+    written.output.holders = vec![NodeId(1)].into();
     written.output.rewritten = Some(Arc::new(Rewritten { records: 1, records_end: Offset(5), first_stored_at: 0 }));
     change(metadata, Change::Offer(store_offer(&written)));
 }

@@ -1,185 +1,157 @@
-//! Sealed segments, and a range's list of them, in which a change costs the same however long the list is.
+//! A range's list of sealed segments, in which a change costs the same however long the list is.
 
-use std::{cmp::Ordering, iter::Inspect, ops::Index, sync::Arc};
+use std::{cmp::Ordering, ops::Index, sync::Arc};
 
-use bytes::Bytes;
-use imbl::{OrdMap, Vector, ordmap::DiffItem, shared_ptr::DefaultSharedPtr, vector};
-use rangelog_peer::{NodeId, SegmentId, SegmentRef};
+use imbl::{OrdMap, Vector, ordmap::DiffItem};
+use rangelog_peer::SegmentId;
 use rangelog_protocol::Offset;
 
-type Iter<'a> = Inspect<vector::Iter<'a, Arc<SealedSegment>, DefaultSharedPtr>, fn(&&Arc<SealedSegment>)>;
+use super::SealedSegment;
 
-/// A segment that will never change.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SealedSegment {
-    /// Which segment.
-    pub segment: SegmentRef,
-    /// Bytes from this offset on are dead (R5).
-    pub end: Offset,
-    /// Its size.
-    pub bytes: u64,
-    /// Its newest record timestamp, or -1.
-    pub max_timestamp: i64,
-    /// When its last record was stored, by the cluster's clock. After a failover that is taken to be when it was sealed.
-    pub stored_at: i64,
-    /// The nodes that should hold it.
-    pub replicas: Vec<NodeId>,
-    /// The nodes that have a complete, sound copy.
-    pub holders: Vec<NodeId>,
-    /// Rises whenever a node may have been told to delete its copy, so that an older report of that copy is ignored.
-    pub revision: u64,
-    /// The producer table as of its end, once it has been vacated: that is then all that is left of it, and it has no
-    /// bytes, replicas or holders.
-    pub producers: Option<Bytes>,
-    /// Its batches carry their offsets in an elastic topic's partitions.
-    pub is_labelled: bool,
-    /// What it holds of each of its range's partitions, in order. An unlabelled segment gets them by a census.
-    pub holdings: Option<Arc<[Holding]>>,
-    /// Present if it has replaced other segments. Its last frame then has the producer table as of its end (X4).
-    pub rewritten: Option<Arc<Rewritten>>,
-}
-
-/// What is known of a segment that has replaced others, and may have gaps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rewritten {
-    /// How many records it has.
-    pub records: u64,
-    /// The offset after the last of them, or its base if it has none.
-    pub records_end: Offset,
-    /// The earliest [`SealedSegment::stored_at`] of the segments that its records came from.
-    pub first_stored_at: i64,
-}
-
-/// What a sealed segment holds of one partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holding {
-    /// The partition.
-    pub partition: u32,
-    /// The offset there of the first record, counting those that compaction has removed.
-    pub first: Offset,
-    /// The offset after the last of the same. It is `first` if there never was one.
-    pub end: Offset,
-    /// How many records there are. There may be gaps between them.
-    pub records: u64,
-    /// The offset after the last record that is there, or else `first`.
-    pub records_end: Offset,
-}
-
-impl Holding {
-    /// A record at each of these offsets.
-    pub fn full(partition: u32, offsets: std::ops::Range<Offset>) -> Self {
-        let std::ops::Range { start: first, end } = offsets;
-        Self { partition, first, end, records: end.0 - first.0, records_end: end }
-    }
-}
-
-impl SealedSegment {
-    /// The offset after its last record, or its base if it has none.
-    pub fn records_end(&self) -> Offset {
-        self.rewritten.as_ref().map_or(self.end, |rewritten| rewritten.records_end)
-    }
-
-    /// How many records it has.
-    pub fn records(&self) -> u64 {
-        self.rewritten.as_ref().map_or(self.end.0 - self.segment.base.0, |rewritten| rewritten.records)
-    }
-
-    /// See [`Rewritten::first_stored_at`].
-    pub fn first_stored_at(&self) -> i64 {
-        self.rewritten.as_ref().map_or(self.stored_at, |rewritten| rewritten.first_stored_at)
-    }
-
-    /// Whether one segment could take the place of this one and `next`.
-    pub fn adjoins(&self, next: &Self) -> bool {
-        self.end == next.segment.base && self.is_labelled == next.is_labelled
-    }
-
-    /// What it holds of a partition, if that is known.
-    pub fn holding(&self, partition: u32) -> Option<Holding> {
-        let holdings = self.holdings.as_ref()?;
-        holdings.binary_search_by_key(&partition, |holding| holding.partition).ok().map(|at| holdings[at])
-    }
-
-    /// Every node that holds it or should, once each.
-    pub(crate) fn nodes(&self) -> impl Iterator<Item = NodeId> + '_ {
-        self.replicas.iter().chain(self.holders.iter().filter(|node| !self.replicas.contains(node))).copied()
-    }
-}
+/// Up to this many are kept in one slice. That is a week of a quiet range, for which trees would cost far more memory.
+const FEW: usize = 32;
 
 /// Sealed segments, in the order of their offsets.
+#[derive(Clone, Debug)]
+pub struct Segments(Kept);
+
+#[derive(Clone, Debug)]
+enum Kept {
+    Few(Arc<[SealedSegment]>),
+    Many(Arc<Trees>),
+}
+
 #[derive(Clone, Debug, Default)]
-pub struct Segments {
+struct Trees {
     in_order: Vector<Arc<SealedSegment>>,
     /// The same segments by id, for diffs: two maps are compared without visiting the nodes that they share.
     by_id: OrdMap<SegmentId, Arc<SealedSegment>>,
+    totals: Totals,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Totals {
     bytes: u64,
+    tiered: usize,
+    released: usize,
+}
+
+impl Totals {
+    fn with(self, sealed: &SealedSegment, by: isize) -> Self {
+        Self {
+            bytes: self.bytes.strict_add_signed(by as i64 * sealed.bytes as i64),
+            tiered: self.tiered.strict_add_signed(by * isize::from(sealed.object.is_some())),
+            released: self.released.strict_add_signed(by * isize::from(sealed.is_released())),
+        }
+    }
+}
+
+impl Trees {
+    fn insert(&mut self, at: usize, sealed: SealedSegment) {
+        let sealed = Arc::new(sealed);
+        self.totals = self.totals.with(&sealed, 1);
+        self.by_id.insert(sealed.segment.id, sealed.clone());
+        self.in_order.insert(at, sealed);
+    }
 }
 
 impl Segments {
     /// How many there are.
     pub fn len(&self) -> usize {
-        self.in_order.len()
+        match &self.0 {
+            Kept::Few(few) => few.len(),
+            Kept::Many(trees) => trees.in_order.len(),
+        }
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.in_order.is_empty()
+        self.len() == 0
     }
 
     /// The sum of their sizes.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.totals().bytes
+    }
+
+    /// How many the object store has.
+    pub fn tiered(&self) -> usize {
+        self.totals().tiered
+    }
+
+    /// How many the object store alone has.
+    pub fn released(&self) -> usize {
+        self.totals().released
     }
 
     /// The oldest.
-    pub fn first(&self) -> Option<&Arc<SealedSegment>> {
-        self.in_order.front()
+    pub fn first(&self) -> Option<&SealedSegment> {
+        (!self.is_empty()).then(|| &self[0])
     }
 
     /// The newest.
-    pub fn last(&self) -> Option<&Arc<SealedSegment>> {
-        self.in_order.back()
+    pub fn last(&self) -> Option<&SealedSegment> {
+        Some(&self[self.len().checked_sub(1)?])
     }
 
     /// The one with this id.
-    pub fn get(&self, id: SegmentId) -> Option<&Arc<SealedSegment>> {
-        self.by_id.get(&id).inspect(count_visit)
+    pub fn get(&self, id: SegmentId) -> Option<&SealedSegment> {
+        self.find(id).inspect(count_visit)
     }
 
     /// The first that ends after `offset`.
-    pub fn first_beyond(&self, offset: Offset) -> Option<&Arc<SealedSegment>> {
-        self.in_order.get(self.ending_by(offset)).inspect(count_visit)
+    pub fn first_beyond(&self, offset: Offset) -> Option<&SealedSegment> {
+        self.after(move |sealed| sealed.end <= offset).next()
     }
 
     /// The segments after those for which `is_before` holds, oldest first. The skipped ones must all be at the front.
     pub fn after(&self, is_before: impl Fn(&SealedSegment) -> bool) -> impl Iterator<Item = &SealedSegment> {
-        let order = |sealed: &Arc<SealedSegment>| if is_before(sealed) { Ordering::Less } else { Ordering::Greater };
-        let skipped = self.in_order.binary_search_by(order).unwrap_or_else(|at| at);
-        (skipped..self.len()).map(|at| &self.in_order[at]).inspect(count_visit).map(|sealed| &**sealed)
+        self.at(self.partition_point(is_before)..self.len())
     }
 
     /// The segments that end at or before `offset`, newest first.
     pub fn before(&self, offset: Offset) -> impl Iterator<Item = &SealedSegment> {
-        (0..self.ending_by(offset)).rev().map(|at| &self.in_order[at]).inspect(count_visit).map(|sealed| &**sealed)
+        self.at(0..self.ending_by(offset)).rev()
     }
 
     /// All of them, oldest first. Whatever runs after each change should use [`Segments::changed_since`] instead.
-    pub fn iter(&self) -> Iter<'_> {
-        self.in_order.iter().inspect(count_visit)
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &SealedSegment> + ExactSizeIterator + Clone {
+        self.at(0..self.len())
     }
 
-    /// Those whose id is `first` or higher, by id.
-    pub fn iter_from(&self, first: SegmentId) -> impl Iterator<Item = &Arc<SealedSegment>> {
-        self.by_id.range(first..).map(|(_, sealed)| sealed).inspect(count_visit)
+    /// Those that are not released, newest first. It looks no further back than the oldest of them.
+    pub fn local(&self) -> impl Iterator<Item = &SealedSegment> {
+        self.iter().rev().filter(|sealed| !sealed.is_released()).take(self.len() - self.released())
     }
 
-    /// Those that were added, changed or removed since `earlier`, each as it last was.
-    pub fn changed_since<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a Arc<SealedSegment>> {
-        let latest = |item| match item {
-            DiffItem::Add(_, it) | DiffItem::Remove(_, it) | DiffItem::Update { new: (_, it), .. } => it,
+    /// The first `limit` of those whose id is `first` or higher, by id.
+    pub fn by_id_from(&self, first: SegmentId, limit: usize) -> Vec<&SealedSegment> {
+        let mut found = match &self.0 {
+            Kept::Few(few) => Vec::from_iter(few.iter().filter(|sealed| sealed.segment.id >= first)),
+            Kept::Many(trees) => trees.by_id.range(first..).take(limit).map(|(_, sealed)| &**sealed).collect(),
         };
-        earlier.by_id.diff(&self.by_id).map(latest).inspect(count_visit)
+        found.sort_by_key(|sealed| sealed.segment.id);
+        found.into_iter().take(limit).inspect(count_visit).collect()
+    }
+
+    /// Those that were added, changed or removed since `earlier`, each as it last was, by id.
+    pub fn changed_since<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a SealedSegment> {
+        let mut changed: Vec<&SealedSegment> = match (&earlier.0, &self.0) {
+            (Kept::Few(before), Kept::Few(after)) if Arc::ptr_eq(before, after) => Vec::new(),
+            (Kept::Many(before), Kept::Many(after)) => {
+                let latest = |item| match item {
+                    DiffItem::Add(_, it) | DiffItem::Remove(_, it) | DiffItem::Update { new: (_, it), .. } => it,
+                };
+                before.by_id.diff(&after.by_id).map(latest).map(Arc::as_ref).collect()
+            }
+            _ => {
+                let all = |of: &'a Self| (0..of.len()).map(move |at| &of[at]);
+                let removed = all(earlier).filter(|was| self.find(was.segment.id).is_none());
+                all(self).filter(|is| earlier.find(is.segment.id) != Some(is)).chain(removed).collect()
+            }
+        };
+        changed.sort_by_key(|sealed| sealed.segment.id);
+        changed.into_iter().inspect(count_visit)
     }
 
     /// How many segments this thread has looked at, so that tests can measure work without timing it.
@@ -192,31 +164,97 @@ impl Segments {
     /// Adds a segment at the place that its offsets give it.
     pub(super) fn insert(&mut self, sealed: SealedSegment) {
         let at = self.ending_by(sealed.segment.base);
-        let has_room = self.in_order.get(at).is_none_or(|next| sealed.end <= next.segment.base);
+        let has_room = at == self.len() || sealed.end <= self[at].segment.base;
         assert!(has_room, "{:?} overlaps another segment", sealed.segment);
-        let sealed = Arc::new(sealed);
-        self.bytes += sealed.bytes;
-        self.by_id.insert(sealed.segment.id, sealed.clone());
-        self.in_order.insert(at, sealed);
+        match &mut self.0 {
+            Kept::Few(few) => *self = Self::in_order([&few[..at], &[sealed], &few[at..]].concat()),
+            Kept::Many(trees) => Arc::make_mut(trees).insert(at, sealed),
+        }
     }
 
     /// Stores a new state of a segment that is here.
     pub(super) fn update(&mut self, sealed: SealedSegment) {
-        let sealed = Arc::new(sealed);
-        let earlier = self.by_id.insert(sealed.segment.id, sealed.clone()).expect("the segment is here");
-        assert_eq!((earlier.end, earlier.bytes), (sealed.end, sealed.bytes), "a sealed segment never changes");
-        self.in_order.set(self.ending_by(sealed.end) - 1, sealed);
+        let at = self.ending_by(sealed.end) - 1;
+        let facts = |it: &SealedSegment| (it.segment, it.end, it.bytes);
+        assert_eq!(facts(&self[at]), facts(&sealed), "a sealed segment never changes");
+        match &mut self.0 {
+            Kept::Few(few) => Arc::make_mut(few)[at] = sealed,
+            Kept::Many(trees) => {
+                let Trees { in_order, by_id, totals } = Arc::make_mut(trees);
+                let sealed = Arc::new(sealed);
+                *totals = totals.with(&in_order[at], -1).with(&sealed, 1);
+                by_id.insert(sealed.segment.id, sealed.clone());
+                in_order.set(at, sealed);
+            }
+        }
     }
 
-    pub(super) fn remove(&mut self, id: SegmentId) -> Option<Arc<SealedSegment>> {
-        let sealed = self.by_id.remove(&id)?;
-        self.bytes -= sealed.bytes;
-        Some(self.in_order.remove(self.ending_by(sealed.end) - 1))
+    pub(super) fn remove(&mut self, id: SegmentId) -> Option<SealedSegment> {
+        let sealed = self.find(id)?.clone();
+        let at = self.ending_by(sealed.end) - 1;
+        match &mut self.0 {
+            Kept::Few(few) => *few = [&few[..at], &few[at + 1..]].concat().into(),
+            Kept::Many(trees) => {
+                let Trees { in_order, by_id, totals } = Arc::make_mut(trees);
+                *totals = totals.with(&sealed, -1);
+                by_id.remove(&id);
+                in_order.remove(at);
+            }
+        }
+        Some(sealed)
+    }
+
+    fn in_order(segments: Vec<SealedSegment>) -> Self {
+        if segments.is_empty() {
+            return Self::default();
+        } else if segments.len() <= FEW {
+            return Self(Kept::Few(segments.into()));
+        }
+        let mut trees = Trees::default();
+        segments.into_iter().enumerate().for_each(|(at, sealed)| trees.insert(at, sealed));
+        Self(Kept::Many(Arc::new(trees)))
+    }
+
+    fn totals(&self) -> Totals {
+        match &self.0 {
+            Kept::Few(few) => few.iter().fold(Totals::default(), |totals, sealed| totals.with(sealed, 1)),
+            Kept::Many(trees) => trees.totals,
+        }
+    }
+
+    fn find(&self, id: SegmentId) -> Option<&SealedSegment> {
+        match &self.0 {
+            Kept::Few(few) => few.iter().rfind(|sealed| sealed.segment.id == id),
+            Kept::Many(trees) => trees.by_id.get(&id).map(Arc::as_ref),
+        }
+    }
+
+    fn at(
+        &self,
+        positions: std::ops::Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = &SealedSegment> + ExactSizeIterator + Clone {
+        positions.map(|at| &self[at]).inspect(count_visit)
     }
 
     /// How many end at or before `offset`.
     fn ending_by(&self, offset: Offset) -> usize {
-        self.in_order.binary_search_by(|sealed| sealed.end.cmp(&offset)).map_or_else(|at| at, |at| at + 1)
+        self.partition_point(|sealed| sealed.end <= offset)
+    }
+
+    fn partition_point(&self, is_before: impl Fn(&SealedSegment) -> bool) -> usize {
+        match &self.0 {
+            Kept::Few(few) => few.partition_point(is_before),
+            Kept::Many(trees) => {
+                let order = |it: &Arc<SealedSegment>| if is_before(it) { Ordering::Less } else { Ordering::Greater };
+                trees.in_order.binary_search_by(order).unwrap_or_else(|at| at)
+            }
+        }
+    }
+}
+
+impl Default for Segments {
+    fn default() -> Self {
+        Self(Kept::Few(Arc::default()))
     }
 }
 
@@ -229,34 +267,29 @@ impl PartialEq for Segments {
 impl Eq for Segments {}
 
 impl Index<usize> for Segments {
-    type Output = Arc<SealedSegment>;
+    type Output = SealedSegment;
 
-    fn index(&self, position: usize) -> &Arc<SealedSegment> {
-        &self.in_order[position]
-    }
-}
-
-impl<'a> IntoIterator for &'a Segments {
-    type Item = &'a Arc<SealedSegment>;
-    type IntoIter = Iter<'a>;
-
-    fn into_iter(self) -> Iter<'a> {
-        self.iter()
+    fn index(&self, position: usize) -> &SealedSegment {
+        match &self.0 {
+            Kept::Few(few) => &few[position],
+            Kept::Many(trees) => &trees.in_order[position],
+        }
     }
 }
 
 impl FromIterator<SealedSegment> for Segments {
+    /// They must come in order.
     fn from_iter<I: IntoIterator<Item = SealedSegment>>(sealed: I) -> Self {
-        let mut segments = Self::default();
-        sealed.into_iter().for_each(|sealed| segments.insert(sealed));
-        segments
+        let segments = Vec::from_iter(sealed);
+        assert!(segments.is_sorted_by(|one, next| one.end <= next.segment.base), "segments overlap");
+        Self::in_order(segments)
     }
 }
 
 #[cfg(debug_assertions)]
 thread_local!(static VISITS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
 
-fn count_visit(_: &&Arc<SealedSegment>) {
+fn count_visit(_: &&SealedSegment) {
     #[cfg(debug_assertions)]
     VISITS.set(VISITS.get() + 1);
 }
@@ -266,7 +299,7 @@ mod tests {
     use std::collections::{BTreeMap, BTreeSet};
 
     use proptest::prelude::*;
-    use rangelog_peer::RangeId;
+    use rangelog_peer::{Nodes, RangeId, SegmentRef};
 
     use super::*;
     use crate::metadata::tests::seeded;
@@ -278,13 +311,14 @@ mod tests {
             bytes: id,
             max_timestamp: -1,
             stored_at: 0,
-            replicas: Vec::new(),
-            holders: Vec::new(),
+            replicas: Nodes::default(),
+            holders: Nodes::default(),
             revision,
             producers: None,
             is_labelled: false,
             holdings: None,
             rewritten: None,
+            object: None,
         }
     }
 
@@ -293,7 +327,7 @@ mod tests {
 
         #[test]
         fn it_agrees_with_a_plain_map_on_what_is_there_and_what_changed(
-            count in 1..600_u64,
+            count in prop_oneof![1..50_u64, 1..600_u64],
             steps in prop::collection::vec((0..4_u8, 0..600_u64), 0..40),
         ) {
             let earlier = Segments::from_iter((0..count).map(|id| sealed(id, 0)));

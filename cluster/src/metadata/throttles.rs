@@ -1,4 +1,4 @@
-//! Kafka's replication throttles, which slow the copying of ranges that are being moved.
+//! Kafka's replication throttles, which slow every move: a reassignment, a decommission, and the evening out of disks.
 //!
 //! Invariant: no throttle applies to a segment that is short of copies, so none delays a repair.
 
@@ -16,18 +16,20 @@ impl Metadata {
         self.throttles.get(&(node, kind)).copied()
     }
 
-    /// Whether `node` is to fetch a sealed segment only because its range is being moved, and not for lack of a copy.
+    /// Whether `node` is to fetch a sealed segment only because that is being moved, and not for lack of a copy.
     pub fn is_spare_copy(&self, node: NodeId, segment: SegmentRef) -> bool {
         self.sources_of_spare_copy(node, segment).is_some()
     }
 
     fn sources_of_spare_copy(&self, node: NodeId, segment: SegmentRef) -> Option<Vec<NodeId>> {
         let range = self.range(segment.range)?;
-        let assignment = range.assignment.as_ref()?;
-        let enough = assignment.origin.as_ref()?.replicas.min(assignment.replicas);
-        let holders = &range.sealed_segment(segment.id)?.holders;
-        let sources = Vec::from_iter(holders.iter().copied().filter(|&holder| self.is_alive(holder)));
-        (sources.len() >= enough as usize && !holders.contains(&node)).then_some(sources)
+        let wanted = self.replicas_of(range);
+        // A reassignment that adds replicas is a move too.
+        let origin = range.assignment.as_ref().and_then(|assignment| assignment.origin.as_ref());
+        let enough = origin.map_or(wanted, |origin| origin.replicas.min(wanted));
+        let sealed = range.sealed_segment(segment.id)?;
+        let sources = Vec::from_iter(self.live_holders(sealed));
+        (sources.len() >= enough as usize && !sealed.holders.contains(&node)).then_some(sources)
     }
 
     /// The most bytes per second at which `node` may fetch a sealed segment, if that is throttled.

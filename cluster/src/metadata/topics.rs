@@ -11,6 +11,7 @@ use rangelog_protocol::{
     cleanup::Compaction,
     elastic::{Lineage, PartitionOffsets},
     kafka_settings::check_quorum,
+    tiering::Tiering,
     topic::{MAX_START, check_name},
 };
 
@@ -23,7 +24,8 @@ use super::{
 };
 
 const MAX_TOPICS: usize = 50_000;
-const MAX_RANGES: usize = 200_000;
+const MAX_RANGES: usize = 2_000_000;
+const MAX_RANGES_AT_LEVEL_ONE: usize = 200_000;
 const DEFAULT_REPLICAS: u32 = 3;
 
 /// The ranges that a command adds, each of which needs a placement.
@@ -83,6 +85,9 @@ impl Metadata {
             } else if settings.elasticity.partitions != topic.settings.elasticity.partitions {
                 return refuse("its kafka.partitions cannot change, since that would reorder keys; create another");
             }
+        }
+        if topic.settings.tiering.is_some() && settings.tiering.is_none() {
+            Tiering::check_end(&overrides)?;
         }
         check_kind(&overrides, topic.lineage.is_some())?;
         self.check_lags(&overrides)?;
@@ -145,6 +150,7 @@ impl Metadata {
     pub(super) fn admit_transactions(&mut self, id: TopicId) {
         if let Some(topic) = self.topics.get_mut(&id).filter(|topic| !topic.has_transactions) {
             Arc::make_mut(topic).has_transactions = true;
+            self.outdate_manifest(id);
         }
     }
 
@@ -156,9 +162,12 @@ impl Metadata {
         self.forget_queue_homes(topic.id);
         self.partition_floors.remove(&topic.id);
         self.passes.remove(&topic.id);
-        for range in topic.ranges.ids().filter_map(|id| self.ranges.remove(&id)) {
+        for id in topic.ranges.ids() {
+            let range = self.ranges.remove(&id).expect("a topic's ranges exist");
             self.loads.count_range(&range, -1);
+            range.sealed.iter().for_each(|sealed| self.discard_object_of(topic.id, sealed));
         }
+        self.outdate_manifest(topic.id);
         Ok(())
     }
 
@@ -187,9 +196,11 @@ impl Metadata {
             topic.ranges.made += 1;
         }
         self.replica_counts.count(&topic, 1);
-        if let Some(earlier) = self.topics.insert(topic.id, Arc::new(topic)) {
+        let id = topic.id;
+        if let Some(earlier) = self.topics.insert(id, Arc::new(topic)) {
             self.replica_counts.count(&earlier, -1);
         }
+        self.outdate_manifest(id);
     }
 
     /// As in Kafka, the lags of compaction must agree whatever the policy. Release 0.1 did not compare them.
@@ -223,8 +234,9 @@ impl Metadata {
     /// Whether a topic may gain `added` ranges, and so have `total`.
     pub(super) fn check_room(&self, total: usize, added: usize) -> Result<()> {
         let used = self.ranges.len();
-        let why = if used + added > MAX_RANGES {
-            format!("the cluster has {used} of at most {MAX_RANGES} ranges; use fewer, or delete a topic")
+        let most = if self.format_level < FormatLevel::TWO { MAX_RANGES_AT_LEVEL_ONE } else { MAX_RANGES };
+        let why = if used + added > most {
+            format!("the cluster has {used} of at most {most} ranges; use fewer, or delete a topic")
         } else if total > MAX_RANGES_PER_TOPIC as usize {
             format!("a topic has at most {MAX_RANGES_PER_TOPIC} ranges, sealed ones included; shorten its retention")
         } else {
@@ -233,7 +245,7 @@ impl Metadata {
         Err(ErrorKind::Conflict.error(why))
     }
 
-    fn check_placements(&self, growth: &Growth, placements: &[Placement]) -> Result<()> {
+    pub(super) fn check_placements(&self, growth: &Growth, placements: &[Placement]) -> Result<()> {
         let fit = placements.len() == growth.ranges && placements.iter().all(|placement| self.can_open(placement));
         if fit { Ok(()) } else { Err(replan()) }
     }

@@ -9,7 +9,9 @@ mod tests;
 
 use rangelog_peer::{
     NodeId, RangeId, SegmentId,
-    messages::control::{Command, Fate, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
+    messages::control::{
+        Command, Fate, Placement, RangeCommand, Seal, TierCommand, command::Kind, range_command::Change, tier_command,
+    },
 };
 use rangelog_protocol::NodeLabel;
 
@@ -20,6 +22,9 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
     let (growth, assignments, placements) = match &mut command.kind {
         Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &create.assignments, &mut create.placements),
         Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &alter.assignments, &mut alter.placements),
+        Some(Kind::Tier(TierCommand { change: Some(tier_command::Change::Restore(restore)) })) => {
+            (metadata.check_restore(restore), &Vec::new(), &mut restore.placements)
+        }
         Some(Kind::Range(RangeCommand { range, segment, change: Some(Change::Seal(seal)), .. })) => {
             let placed =
                 metadata.range(RangeId(*range)).and_then(|it| successors(metadata, it, SegmentId(*segment), seal));

@@ -1,4 +1,4 @@
-//! Chooses the node that replaces a sealed segment, and the nodes for what it writes.
+//! Chooses the node that uploads or replaces a sealed segment, and the nodes for what it writes.
 
 use rangelog_peer::NodeId;
 use rangelog_protocol::{ErrorKind, Result};
@@ -15,6 +15,12 @@ impl Metadata {
         let best = live().map(rank).min()?;
         let candidates = Vec::from_iter(live().filter(|member| rank(member) == best));
         Some(candidates[input.segment.range.0 as usize % candidates.len()].id)
+    }
+
+    /// The node whose job it is to upload a sealed segment. Every node finds the same one.
+    pub fn uploader_for(&self, sealed: &SealedSegment) -> Option<NodeId> {
+        let holders = Vec::from_iter(self.live_holders(sealed));
+        holders.get((sealed.segment.id.0 as usize).checked_rem(holders.len())?).copied()
     }
 
     /// The replicas of a segment that is to replace `input`, or why it could not get enough copies.

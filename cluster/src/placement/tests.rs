@@ -30,7 +30,8 @@ fn replicas_go_to_different_racks_even_if_that_is_uneven() {
     }
     commit(&mut metadata, create("t", 20, 3)).unwrap();
     for range in 1..=20 {
-        let racks = active(&metadata, range).replicas.into_iter().map(|node| &metadata.member(node).unwrap().rack);
+        let replicas = active(&metadata, range).replicas;
+        let racks = replicas.iter().map(|&node| &metadata.member(node).unwrap().rack);
         assert_eq!(racks.collect::<BTreeSet<_>>().len(), 3);
     }
 }

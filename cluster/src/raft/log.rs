@@ -98,9 +98,9 @@ impl Log {
         self.writer.ask(|_| ()).await
     }
 
-    /// The size of the commands that are kept.
-    pub fn bytes(&self) -> usize {
-        self.state.lock().entries.values().map(size).sum()
+    /// The size of the commands that are kept in the entries after `index`.
+    pub fn bytes_after(&self, index: u64) -> usize {
+        self.state.lock().entries.range(index + 1..).map(|(_, entry)| size(entry)).sum()
     }
 
     pub fn writing_since(&self) -> Option<Instant> {

@@ -3,7 +3,13 @@
 //! Invariant: metadata is published only once a restart would arrive at it again. Nodes delete copies and fence markers
 //! because of what it says (R7), so it must never move back.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use futures::{Stream, TryStreamExt};
 use openraft::{
@@ -39,6 +45,8 @@ pub(crate) struct StateMachine {
     log: Log,
     now: Snapshot,
     pub(super) saved: Arc<Mutex<Option<Snapshot>>>,
+    /// The size of the saved snapshot's file.
+    pub(super) saved_bytes: Arc<AtomicUsize>,
     published: watch::Sender<Arc<Metadata>>,
 }
 
@@ -51,7 +59,14 @@ impl StateMachine {
     ) -> Self {
         let now = saved.clone().unwrap_or(Snapshot { meta: SnapshotMeta::default(), snapshot: Metadata::default() });
         published.send_replace(Arc::new(now.snapshot.clone()));
-        Self { runtime: runtime.clone(), log, now, saved: Arc::new(Mutex::new(saved)), published }
+        Self {
+            runtime: runtime.clone(),
+            log,
+            now,
+            saved: Arc::new(Mutex::new(saved)),
+            saved_bytes: Arc::default(),
+            published,
+        }
     }
 
     async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
@@ -64,9 +79,13 @@ impl StateMachine {
         self.log.flush().await?;
         count_syncs(&self.runtime, 2);
         let copy = snapshot.clone();
-        let replace = move |disk: &dyn Disk| disk.replace(FILE.path, &encode(&copy));
+        let replace = move |disk: &dyn Disk| {
+            let bytes = encode(&copy);
+            disk.replace(FILE.path, &bytes).map(|()| bytes.len())
+        };
         let replaced = on_disk(&self.runtime, replace).await.map_err(|error| FILE.failed(error));
-        replaced.inspect_err(|error| self.runtime.fail(error.message())).map_err(io::Error::other)?;
+        let bytes = replaced.inspect_err(|error| self.runtime.fail(error.message())).map_err(io::Error::other)?;
+        self.saved_bytes.store(bytes, Ordering::Relaxed);
         *saved = Some(snapshot);
         Ok(())
     }
@@ -108,6 +127,10 @@ pub(super) async fn open(runtime: &Runtime, charter: &Charter) -> Result<(Snapsh
     Ok((snapshot, log))
 }
 
+pub(super) async fn size_on_disk(runtime: &Runtime) -> usize {
+    on_disk(runtime, |disk| disk.open(FILE.path).and_then(|file| file.size())).await.unwrap_or(0) as usize
+}
+
 /// The metadata that a start would arrive at, worked out without starting Raft.
 pub(crate) async fn replay(runtime: &Runtime, charter: &Charter) -> Result<Metadata> {
     let (Snapshot { mut meta, snapshot: mut metadata }, log) = open(runtime, charter).await?;
@@ -139,11 +162,14 @@ pub(super) fn encode(Snapshot { meta, snapshot }: &Snapshot) -> Vec<u8> {
         membership: Some(types::stored_membership(meta.last_membership.membership())),
         state: Some(snapshot.to_stored()),
     };
-    FILE.wrap(snapshot.format_level(), &stored.encode_to_vec())
+    let body = stored.encode_to_vec();
+    drop(stored);
+    FILE.wrap(snapshot.format_level(), &body)
 }
 
 pub(super) fn decode(bytes: Vec<u8>) -> Result<Snapshot> {
     let (_, stored) = FILE.decode::<stored::Snapshot>(&bytes)?;
+    drop(bytes);
     let membership = types::membership(stored.membership.unwrap_or_default());
     let last_membership = StoredMembership::new(stored.membership_id.map(types::log_id), membership);
     let meta = SnapshotMeta { last_log_id: stored.last.map(types::log_id), last_membership };

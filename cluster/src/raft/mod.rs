@@ -10,7 +10,15 @@ mod scrub;
 mod tests;
 mod types;
 
-use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use openraft::{
     ChangeMembers, Config, EmptyNode, Instant as _, RaftMetrics, ReadPolicy, SnapshotPolicy,
@@ -38,8 +46,11 @@ use self::{
 pub(crate) use self::{log::create, machine::replay};
 use crate::{ClusterConfig, Metadata, identity, metadata::level_of};
 
-/// A log with more than this many bytes of commands is cut, however few its entries.
+/// A log with more than this many bytes of commands is cut, however few its entries, unless the snapshot is larger still.
 const MAX_LOG_BYTES: usize = 16 << 20;
+/// A snapshot is written only once the log has grown by one part in this many of the last one's size. So the cost of
+/// snapshots follows what changes, and not what exists.
+const SNAPSHOT_SHARE: usize = 4;
 /// A node that is no more than this many entries behind may vote or lead.
 const MAX_LAG: u64 = 8;
 
@@ -52,6 +63,8 @@ pub(crate) struct Consensus {
     log: Log,
     pub scrubber: Arc<Scrubber>,
     lease: Duration,
+    snapshot_entries: u64,
+    snapshot_bytes: Arc<AtomicUsize>,
     runtime: Runtime,
 }
 
@@ -96,38 +109,60 @@ impl Consensus {
         let metadata = published.subscribe();
         let network = Network { runtime: runtime.clone(), peers: peers.clone() };
         let machine = StateMachine::new(runtime, log.clone(), Some(snapshot), published);
+        let snapshot_bytes = machine.saved_bytes.clone();
+        snapshot_bytes.store(machine::size_on_disk(runtime).await, Ordering::Relaxed);
         let scrubber = Arc::new(Scrubber::new(runtime, log.clone(), machine.saved.clone()).await?);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
         let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;
         network::serve(&network, &raft, &log, metadata);
-        Ok(Self { raft, log, scrubber, lease: config.liveness_timeout, runtime: runtime.clone() })
+        Ok(Self {
+            raft,
+            log,
+            scrubber,
+            lease: config.liveness_timeout,
+            snapshot_entries: config.snapshot_entries,
+            snapshot_bytes,
+            runtime: runtime.clone(),
+        })
     }
 
     /// Keeps `leadership` current and the log short. Returns, with the reason, only if Raft stops.
     pub async fn supervise(&self, leadership: &watch::Sender<Leadership>) -> String {
         let mut metrics = self.raft.metrics();
-        let mut checked = (None, None);
+        let mut checked = [0, 0];
         loop {
             let (now, progress, state) = {
                 let metrics = metrics.borrow_watched();
                 let now = Leadership { term: metrics.current_term, leader: metrics.current_leader.map(NodeId) };
-                (now, (metrics.last_applied, metrics.snapshot), metrics.running_state.clone())
+                let progress = [metrics.last_applied, metrics.snapshot].map(|last| last.map_or(0, |last| last.index));
+                (now, progress, metrics.running_state.clone())
             };
             if let Err(fatal) = state {
                 return format!("Raft has stopped: {fatal}");
             }
             leadership.send_if_modified(|leadership| std::mem::replace(leadership, now) != now);
-            if std::mem::replace(&mut checked, progress) != progress && self.log.bytes() > MAX_LOG_BYTES {
-                let (applied, snapshot) = progress;
-                _ = self.raft.trigger().purge_log(snapshot.map_or(0, |last| last.index)).await;
-                if applied > snapshot {
-                    _ = self.raft.trigger().snapshot().await;
-                }
+            // A look costs as much as the log is long, so a long log gets fewer.
+            let [applied, snapshot] = progress;
+            if snapshot != checked[1] || applied > checked[0] + applied.saturating_sub(snapshot) / 1024 {
+                checked = progress;
+                self.shorten_log(applied, snapshot).await;
             }
             if metrics.changed().await.is_err() {
                 return "Raft has stopped".to_owned();
             }
+        }
+    }
+
+    async fn shorten_log(&self, applied: u64, snapshot: u64) {
+        let worth_a_snapshot = self.snapshot_bytes.load(Ordering::Relaxed) / SNAPSHOT_SHARE;
+        let is_too_large = self.log.bytes_after(0) > MAX_LOG_BYTES.max(worth_a_snapshot);
+        if is_too_large {
+            _ = self.raft.trigger().purge_log(snapshot).await;
+        }
+        let is_long = applied >= snapshot + self.snapshot_entries;
+        if applied > snapshot && (is_too_large || is_long) && self.log.bytes_after(snapshot) >= worth_a_snapshot {
+            _ = self.raft.trigger().snapshot().await;
         }
     }
 
@@ -275,7 +310,7 @@ fn tuning(config: &ClusterConfig) -> Config {
         enable_pre_vote: Some(true),
         enable_leader_restore: Some(false),
         install_snapshot_timeout: network::SNAPSHOT_TIMEOUT.as_millis() as u64,
-        snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_entries),
+        snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: snapshot_entries / 4,
         // Otherwise a node started on an old copy of its directory panics the leader. It is refused when it registers.
         allow_log_reversion: Some(true),

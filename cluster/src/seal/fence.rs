@@ -48,7 +48,7 @@ pub(super) fn send(context: &Arc<Context>, jobs: &[Job]) -> Vec<(Vec<Job>, Fence
     let mut by_node = BTreeMap::<NodeId, Vec<SegmentRef>>::new();
     let mut by_replicas = BTreeMap::<Vec<NodeId>, Vec<Job>>::new();
     for job in jobs {
-        let mut replicas = job.active.replicas.clone();
+        let mut replicas = job.active.replicas.to_vec();
         replicas.iter().for_each(|&node| by_node.entry(node).or_default().push(job.active.segment));
         replicas.sort_unstable();
         by_replicas.entry(replicas).or_default().push(job.clone());

@@ -21,7 +21,7 @@ async fn with_data(nodes: u32, replicas: u32) -> World {
 
 fn holders(world: &World) -> Vec<usize> {
     let mut counts: Vec<_> =
-        world.metadata().ranges().flat_map(|range| &range.sealed).map(|s| s.holders.len()).collect();
+        world.metadata().ranges().flat_map(|range| range.sealed.iter()).map(|s| s.holders.len()).collect();
     counts.dedup();
     counts
 }

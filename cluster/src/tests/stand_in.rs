@@ -113,11 +113,11 @@ async fn follow(cluster: Cluster, copies: Arc<Mutex<Copies>>) {
                 active.filter(|active| active.retiring && (active.primary, active.run) == (me, cluster.run()));
             let seals = retiring.filter(|_| !copies.stubborn.contains(&me)).map(|at| copies.own_seal(at)).collect();
             let idle = copies.idle_replica_managers;
-            let lacks = |sealed: &&Arc<SealedSegment>| {
+            let lacks = |sealed: &&SealedSegment| {
                 let has_source = sealed.holders.iter().any(|&holder| metadata.is_alive(holder));
                 !idle && has_source && sealed.replicas.contains(&me) && !sealed.holders.contains(&me)
             };
-            let fetched = metadata.ranges().flat_map(|range| &range.sealed).filter(lacks).map(|sealed| {
+            let fetched = metadata.ranges().flat_map(|range| range.sealed.iter()).filter(lacks).map(|sealed| {
                 copies.ends.insert((me, sealed.segment.id), (sealed.end, Health::Sound));
                 CopyChange { segment: sealed.segment, revision: sealed.revision, held: true }
             });

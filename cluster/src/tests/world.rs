@@ -228,7 +228,7 @@ impl World {
     pub async fn roll(&self) {
         let seal = |active: ActiveSegment| {
             self.write(&active, &[10; 9]);
-            stand_in::seal(active.segment, active.segment.base + 10, active.replicas)
+            stand_in::seal(active.segment, active.segment.base + 10, active.replicas.to_vec())
         };
         let leader = self.node(self.leader());
         leader.refresh().await.unwrap();
@@ -243,7 +243,7 @@ impl World {
 
     /// Checks that every holder that the metadata names really has its segment.
     pub fn check_holders(&self) {
-        for sealed in self.metadata().ranges().flat_map(|range| &range.sealed) {
+        for sealed in self.metadata().ranges().flat_map(|range| range.sealed.iter()) {
             for &holder in &sealed.holders {
                 assert!(self.copies.lock().end(holder, sealed.segment).0 >= sealed.end, "{holder} lacks {sealed:?}");
             }

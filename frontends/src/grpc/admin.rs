@@ -11,7 +11,7 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, cluster_id, key_span, opened, selected_ranges, shutting_down};
+use super::{Answer, Frontend, cluster_id, key_span, opened, restore, selected_ranges, shutting_down};
 use crate::shared;
 
 #[tonic::async_trait]
@@ -163,8 +163,9 @@ impl Admin for Frontend {
             cluster_id: cluster_id(&metadata)?.to_string(),
             leader: leader.map(|label| label.0),
             // A view that may be out of date must never say that another node may be restarted.
-            under_replicated: metadata.under_replicated().max(leader.is_none().into()),
+            under_replicated: self.cluster.ailments().await.under_replicated.max(leader.is_none().into()),
             format_level: metadata.format_level().0,
+            objects_to_delete: metadata.garbage_count() as u64,
             nodes,
         }))
     }
@@ -183,18 +184,26 @@ impl Admin for Frontend {
         let ranges = ranges.into_iter().map(|api::TopicRange { topic, range }| (topic, range)).collect();
         let recovering = self.cluster.recover(Recovery { lost, ranges, accept_loss });
         let report = who.change(Need::Administrator, what, recovering).await?;
-        let losses = report.losses.into_iter().map(|loss| api::Loss {
-            topic: loss.topic,
-            range: loss.range,
-            start: loss.from.0,
-            end: loss.until.map(|until| until.0),
-        });
         Ok(Response::new(api::RecoverResponse {
             survivors: report.survivors.into_iter().map(|label| label.0).collect(),
             majority_lost: report.majority_lost,
-            losses: losses.collect(),
+            losses: report.losses.into_iter().map(restore::loss).collect(),
             applied: report.applied,
         }))
+    }
+
+    async fn list_restorable(
+        &self,
+        request: Request<api::ListRestorableRequest>,
+    ) -> Answer<api::ListRestorableResponse> {
+        Ok(Response::new(restore::list(&self.cluster, &opened(request).0).await?))
+    }
+
+    async fn restore_topic(&self, request: Request<api::RestoreTopicRequest>) -> Answer<api::RestoredTopic> {
+        let (who, request) = opened(request);
+        let restoring = restore::topic(&self.cluster, &who, request);
+        let restored = self.draining.child_token().run_until_cancelled(restoring).await;
+        Ok(Response::new(restored.unwrap_or_else(|| Err(shutting_down()))?))
     }
 }
 
@@ -231,6 +240,7 @@ fn describe(
         replicas: labels(&sealed.replicas),
         bytes: Some(sealed.bytes),
         records: Some(sealed.records()),
+        tiered: sealed.object.is_some(),
     });
     // The range may have rolled since its end was probed.
     let end = match &range.active {
@@ -244,6 +254,7 @@ fn describe(
         replicas: labels(&active.replicas),
         bytes: None,
         records: end.as_ref().ok().map(|end| end - active.segment.base.0),
+        tiered: false,
     });
     api::Range {
         range: range.number,
@@ -284,5 +295,9 @@ fn node(cluster: &Cluster, metadata: &Metadata, member: &Member) -> api::Node {
         clock_skew_ms: metadata.clock_skew_ms(member.id),
         version: cluster.version_of(member.id),
         max_format_level: Some(member.max_format_level.0),
+        stored_bytes: load.stored_bytes,
+        incoming_bytes: load.incoming_bytes,
+        outgoing_bytes: load.outgoing_bytes,
+        free_bytes: cluster.free_bytes_of(member.id),
     }
 }

@@ -16,6 +16,7 @@ mod produce;
 mod queues;
 mod quotas;
 mod read;
+mod restore;
 mod server;
 mod subscribe;
 mod throttled;

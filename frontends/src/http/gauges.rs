@@ -23,7 +23,7 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
     let metadata = cluster.metadata();
     let me = cluster.me();
     let lags = delivery.lags().await;
-    let uncleanable = metadata.ranges_from(RangeId::default()).filter(|range| range.cleaning().obstacle.is_some());
+    let ailments = cluster.ailments().await;
     let is_seen = |lag: &Lag| who.sees_group(&lag.group) && who.sees_topic(&lag.topic);
     [
         ready,
@@ -31,7 +31,9 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
         gauge("rangelog_wrong_clock", metadata.clock_skew_ms(me).is_some().into()),
         gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
         gauge("rangelog_primaries", metadata.load(me).primaries),
-        gauge("rangelog_uncleanable_ranges", uncleanable.count() as u64),
+        gauge("rangelog_uncleanable_ranges", ailments.uncleanable),
+        gauge("rangelog_incoming_bytes", metadata.load(me).incoming_bytes),
+        gauge("rangelog_tier_objects_to_delete", metadata.garbage_count() as u64),
         lag(node, lags.into_iter().filter(is_seen).collect()),
         throttled(node, who.throttled_users()),
         transaction_ages(node, backend, who).await,

@@ -156,15 +156,21 @@ pub(super) async fn look_up(
 ) -> Result<Option<(i64, i64)>, Refusal> {
     let record = match (time, partition.log()) {
         (LATEST, _) => Some((end_of(backend, partition, Isolation::Uncommitted).await?, -1)),
-        (EARLIEST | EARLIEST_LOCAL, log) => {
-            Some((log.start(&backend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
+        (EARLIEST, log) => Some((log.start(&backend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1)),
+        (EARLIEST_LOCAL | LATEST_TIERED | EARLIEST_PENDING_UPLOAD, log) => {
+            let bounds = log.tier_bounds(&backend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?;
+            let offset = match time {
+                EARLIEST_LOCAL => Some(bounds.local_start),
+                LATEST_TIERED => bounds.tiered_end.map(|end| Offset(end.0 - 1)),
+                _ => bounds.tiered_end,
+            };
+            offset.map(|offset| (offset, -1))
         }
         (NEWEST_TIMESTAMP, Log::Range(range)) => backend.reads.newest_record(range).await?,
         (NEWEST_TIMESTAMP, Log::Partition(topic, number)) => {
             backend.reads.newest_partition_record(topic, number).await?
         }
         (0.., Log::Partition(topic, number)) => backend.reads.partition_record_since(topic, number, time).await?,
-        (LATEST_TIERED | EARLIEST_PENDING_UPLOAD, _) => None,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))

@@ -49,11 +49,12 @@ impl Dev {
 
         let root = tempfile::Builder::new().prefix("rangelog-dev-").tempdir();
         let root = root.context("cannot make a temporary directory; name a writable one in TMPDIR")?;
+        let objects = Settings { data_dir: root.path().to_owned(), ..shared }.objects()?;
         let mut runtimes = Vec::new();
         for (settings, _) in &plans {
             let directory = Directory::lock(&root.path().join(format!("node{}", settings.node_id)));
             let directory = directory.with_context(|| format!("cannot write in {:?}", root.path()))?;
-            runtimes.push(Runtime::real(settings.node_id, Arc::new(directory)));
+            runtimes.push(Runtime::real(settings.node_id, Arc::new(directory), objects.clone()));
         }
 
         let failures = runtimes.iter().map(|runtime| Box::pin(runtime.failed()));
@@ -92,6 +93,7 @@ async fn bind(shared: &Settings, nodes: u32, offset: i64) -> anyhow::Result<Vec<
             kafka_listen: [(UNNAMED.to_owned(), kafka)].into(),
             kafka_groups: shared.kafka_groups,
             max_connections: shared.max_connections,
+            tier_url: shared.tier_url.clone(),
             store: shared.store.clone(),
             broker: shared.broker.clone(),
             cluster: shared.cluster.clone(),

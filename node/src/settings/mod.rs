@@ -12,7 +12,7 @@ mod table;
 mod tests;
 mod values;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use rangelog_broker::BrokerConfig;
 use rangelog_cluster::ClusterConfig;
@@ -21,6 +21,7 @@ use rangelog_protocol::{
     Error, ErrorKind, NodeLabel, Result, address::is_wildcard, topic::TopicSettings, units::nearest,
 };
 use rangelog_replication::StoreConfig;
+use rangelog_runtime::objects::{self, Endpoint, Location, ObjectStore};
 
 pub use self::security::Security;
 use self::table::{Setting, TABLE};
@@ -56,6 +57,10 @@ pub struct Settings {
     pub security: Security,
     /// The most gRPC connections, and the most Kafka connections.
     pub max_connections: u32,
+    /// The object store that `serve` gives the node, if it is not the directory `tier` in its data directory.
+    pub tier_url: Option<Location>,
+    /// That store's server, if it is not Amazon's.
+    pub tier_endpoint: Option<Endpoint>,
     /// Tunes the journal and the segment files.
     pub store: StoreConfig,
     /// Tunes producing, reading and repair.
@@ -94,6 +99,8 @@ impl Default for Settings {
             peers: BTreeMap::new(),
             security: Security::default(),
             max_connections: 10_000,
+            tier_url: None,
+            tier_endpoint: None,
             store: StoreConfig::default(),
             broker: BrokerConfig::default(),
             cluster: ClusterConfig::default(),
@@ -107,6 +114,17 @@ impl Settings {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let setting = find(key)?;
         (setting.set)(self, value).map_err(|error| error.context(setting.key))
+    }
+
+    /// The object store that these settings name. It is not yet known to work.
+    pub fn objects(&self) -> Result<Arc<dyn ObjectStore>> {
+        let location = self.tier_url.clone().unwrap_or_else(|| Location::Directory(self.data_dir.join("tier")));
+        if self.tier_endpoint.is_some() && matches!(location, Location::Directory(_)) {
+            return Err(invalid(
+                "tier.endpoint names a server, so tier.url must name its bucket as s3://BUCKET/PREFIX",
+            ));
+        }
+        objects::open(&location, self.tier_endpoint.as_ref())
     }
 
     /// Refuses settings that are each valid, but could not work together.

@@ -142,7 +142,7 @@ table! {
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
     /// The most segment files that are open at once.
     "disk.open_files" => store.open_files: Count(4, 1_000_000);
-    /// What readers may fetch from the disk while the node takes writes, on top of four times what is written.
+    /// What readers may always fetch from the disk, on top of four times what is written. They get more while writes stay quick.
     "disk.read_bytes_per_second" => store.read_bytes_per_second: Size(MIB, 1024 * GIB);
     /// How long an empty group of Kafka clients waits after each newcomer for another, before it assigns.
     "group.initial_rebalance_delay" => kafka_groups.initial_rebalance_delay: Time(0, 600 * SECOND);
@@ -164,8 +164,10 @@ table! {
     "memory.journal_bytes" => store.memory_bytes: Size(MIB, 16 * GIB);
     /// How often the keys for tokens are fetched from their URL.
     "oauth.refresh_interval" => security.logins.tokens.refresh_interval: Time(SECOND, DAY);
-    /// How long the members must have been steady before primaries are evened out.
+    /// How long the members must have been steady before primaries and disks are evened out.
     "rebalance.delay" => cluster.rebalance_delay: Time(0, DAY);
+    /// Whether the node, while it leads, has sealed segments moved to even out the disks and the racks.
+    "rebalance.segments" => cluster.rebalances_segments: Switch;
     /// The most ranges that one reconcile pass probes.
     "reconcile.batch" => broker.reconcile.batch: Count(1, 100_000);
     /// The time between reconcile passes.
@@ -182,6 +184,14 @@ table! {
     "scrub.bytes" => broker.replica_manager.scrub_bytes: Size(4 * KIB, GIB);
     /// The time between the scrubber's ticks.
     "scrub.interval" => broker.replica_manager.scrub_interval: Time(1, DAY);
+    /// The memory for what readers have fetched from the object store, and for what is fetched ahead of them.
+    "tier.cache_bytes" => broker.tier_cache_bytes: Size(MIB, 64 * GIB);
+    /// How long an object stays after its last use. With less, a request that is very late can leave one behind.
+    "tier.delete_delay" => cluster.object_delete_delay: Time(SECOND, 30 * DAY);
+    /// The server of an object store that speaks S3's protocol, if it is not Amazon's.
+    "tier.endpoint" => tier_endpoint: Optional(Parsed("https://HOST[:PORT] or http://HOST[:PORT]"), "");
+    /// The object store for tiered topics, which all nodes must share. Without it, that is `tier` in the data directory.
+    "tier.url" => tier_url: Optional(Parsed("s3://BUCKET/PREFIX or file:///DIR"), "");
     /// Whether a produce to an unknown topic creates it, as does a Kafka metadata request that allows it.
     "topics.auto_create" => broker.auto_create_topics: Switch;
     /// How many ranges a topic that is created through this node has, unless its creator says.

@@ -54,6 +54,7 @@ calls! {
     4: ReadIndexRequest -> ReadIndexReply on Control;
     5: SealRequest -> Done on Control;
     6: QuorumRequest -> QuorumReply on Control;
+    7: SeesObjectRequest -> SeesObjectReply on Query;
     10: AppendEntriesRequest -> AppendEntriesReply on Control;
     11: VoteRequest -> VoteReply on Control;
     12: SnapshotRequest -> SnapshotReply on Fetch;

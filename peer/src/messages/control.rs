@@ -25,6 +25,18 @@ impl From<&PartitionOffsets> for elastic::PartitionOffsets {
     }
 }
 
+impl From<crate::SegmentObject> for SegmentObject {
+    fn from(crate::SegmentObject { id, frames_len, index_len, index_checksum }: crate::SegmentObject) -> Self {
+        Self { id: id.0, frames_len, index_len, index_checksum }
+    }
+}
+
+impl From<SegmentObject> for crate::SegmentObject {
+    fn from(SegmentObject { id, frames_len, index_len, index_checksum }: SegmentObject) -> Self {
+        Self { id: crate::ObjectId(id), frames_len, index_len, index_checksum }
+    }
+}
+
 impl From<&access::Grant> for Grant {
     fn from(grant: &access::Grant) -> Self {
         let api::Grant { permission, scope, name, prefix, acl } = grant.into();

@@ -6,7 +6,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use rangelog_peer::{
-    HighWatermark, NodeId, OpenTransaction, SegmentRef,
+    HighWatermark, NodeId, Nodes, OpenTransaction, SegmentRef,
     messages::{SegmentTransactionsReply, SegmentTransactionsRequest},
 };
 use rangelog_protocol::{
@@ -33,7 +33,7 @@ pub struct Assignment {
     /// The active segment.
     pub segment: SegmentRef,
     /// Its replicas, this node among them.
-    pub replicas: Arc<[NodeId]>,
+    pub replicas: Nodes,
     /// The range's last sealed segment, from which the producer table is rebuilt.
     pub predecessor: Option<Predecessor>,
     /// Where the table comes from instead, in a range that a split or a merge has made and that has no records yet.
@@ -75,7 +75,7 @@ pub struct Predecessor {
     /// The nodes that hold it, best first.
     pub sources: Vec<NodeId>,
     /// Its producer table as of that end, if the metadata keeps this in place of the segment.
-    pub table: Option<Bytes>,
+    pub table: Option<Arc<Bytes>>,
     /// It has replaced other segments, so its last frame has the table as of its end, and nothing is replayed (X4).
     pub is_rewritten: bool,
 }
@@ -135,6 +135,8 @@ pub(super) struct ActiveSegment {
     pub is_table_wanted: bool,
     pub rebuilding_table: bool,
     pub awaits_rebuild: bool,
+    /// When it is next looked at although nothing happens to it, as the pipeline's agenda has it.
+    pub next_look: Option<Instant>,
     first_append: Option<Instant>,
     last_append: Option<Instant>,
 }
@@ -158,6 +160,7 @@ impl ActiveSegment {
             is_table_wanted: false,
             rebuilding_table: false,
             awaits_rebuild: false,
+            next_look: None,
             first_append: None,
             last_append: None,
             assignment,
@@ -281,7 +284,11 @@ impl ActiveSegment {
             || self.sequencer.extent.bytes >= self.assignment.max_bytes
             || self.sequencer.producers.as_ref().is_some_and(|table| table.transactions.is_full())
             || self.sequencer.labeller.as_ref().is_some_and(Labeller::is_full)
-            || self.first_append.is_some_and(|first| now - first >= self.assignment.max_age)
+            || self.too_old_at().is_some_and(|at| now >= at)
+    }
+
+    pub fn too_old_at(&self) -> Option<Instant> {
+        self.first_append?.checked_add(self.assignment.max_age)
     }
 
     /// The seal to propose, once the segment is draining and everything is committed.

@@ -60,7 +60,7 @@ impl Node {
         let script = Arc::<Script>::default();
         let peers = Peers::on_loopback(&runtime, 3).await;
         let store = Store::open(&runtime, StoreConfig { journal_bytes: 1 << 20, ..Default::default() }).await.unwrap();
-        let replica = Replica::start(&peers, &store);
+        let replica = Replica::start(&peers, &store, crate::Tier::none(&runtime));
         let primary = Primary::start(&runtime, &peers, &store, &replica, script.clone(), AccumulateConfig::default());
         Self { machine, runtime, peers, store, script, primary }
     }
@@ -106,7 +106,7 @@ fn assignment(segment: SegmentRef) -> Assignment {
     Assignment {
         partition_bases: None,
         segment,
-        replicas: NODES.into(),
+        replicas: NODES.into_iter().collect(),
         predecessor: None,
         inheritance: None,
         max_bytes: u64::MAX,

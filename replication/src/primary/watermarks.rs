@@ -22,7 +22,7 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_millis(750);
 #[derive(Clone)]
 pub(super) struct Published {
     pub segment: SegmentRef,
-    pub replicas: Arc<[NodeId]>,
+    pub replicas: rangelog_peer::Nodes,
     /// `None` until the stable offset is known. No probe is answered meanwhile.
     pub watermark: Option<HighWatermark>,
     pub appending: bool,

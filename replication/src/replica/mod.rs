@@ -1,7 +1,7 @@
 //! This node as one replica among several: it answers for its copies, and reads any segment from wherever it is.
 //!
 //! Promise: a read returns verified frames or an error, never less than it was asked for in silence. Damage to one
-//! copy costs the reader nothing while another is good.
+//! copy costs the reader nothing while another is good. It asks this node, then the others, and then the object store.
 
 mod handlers;
 mod partitions;
@@ -22,6 +22,7 @@ use self::sources::Sources;
 use crate::{
     frame::{self, Frame},
     store::{Boundary, Need, PartitionSpan, Read, Slice, Store},
+    tier::{Object, Tier},
 };
 
 /// How much of a copy is fetched at a time.
@@ -32,6 +33,7 @@ const COPY_BYTES: usize = 512 << 10;
 pub struct Replica {
     store: Store,
     sources: Arc<Sources>,
+    pub(crate) tier: Tier,
 }
 
 /// How far [`Replica::complete`] has come.
@@ -57,8 +59,8 @@ impl Replica {
     }
 
     /// Starts to answer other nodes' calls to fence, copy and fetch.
-    pub fn start(peers: &Peers, store: &Store) -> Self {
-        let replica = Self { store: store.clone(), sources: Arc::new(Sources::new(peers)) };
+    pub fn start(peers: &Peers, store: &Store, tier: Tier) -> Self {
+        let replica = Self { store: store.clone(), sources: Arc::new(Sources::new(peers)), tier };
         handlers::register(peers, &replica);
         replica
     }
@@ -90,8 +92,31 @@ impl Replica {
     }
 
     async fn read_as(&self, read: Read, sources: &[NodeId]) -> Result<(Vec<Frame>, Duration)> {
-        let (slice, pause) = self.fetch(read, sources, self.store.read_as(read).await).await?;
+        let tiered = |object: Object| async move { Ok((object.read(read).await?, Duration::ZERO)) };
+        let (slice, pause) = self.or_tiered(read.segment, self.read_from_nodes(read, sources).await, tiered).await?;
         Ok((slice.frames, pause))
+    }
+
+    pub(crate) async fn read_from_nodes(&self, read: Read, sources: &[NodeId]) -> Result<(Slice, Duration)> {
+        self.fetch(read, sources, self.store.read_as(read).await).await
+    }
+
+    /// What the nodes have answered or, if they have failed and the segment is tiered, what `ask` gets from its object.
+    async fn or_tiered<T, F: Future<Output = Result<T>>>(
+        &self,
+        segment: SegmentRef,
+        from_nodes: Result<T>,
+        ask: impl FnOnce(Object) -> F,
+    ) -> Result<T> {
+        let of_nodes = match from_nodes {
+            Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
+            decided => return decided,
+        };
+        let Some(tiered) = self.tier.find(segment) else { return Err(of_nodes) };
+        // While a node that has a copy is out of reach, damage to the object is not the last word.
+        let is_last_word = tiered.is_released || of_nodes.kind() == ErrorKind::Damaged;
+        let from_object = Box::pin(async { ask(self.tier.open(tiered).await?).await }).await;
+        from_object.map_err(|error| if is_last_word { error } else { of_nodes })
     }
 
     /// The base offset of the last frame below `end` that carries a producer table.
@@ -100,6 +125,7 @@ impl Replica {
         let request = LastTableRequest { segment: Some(segment.into()), end: end.0 };
         let accept = |reply| sought(reply)?.ok_or_else(|| ErrorKind::Internal.error("its answer names no offset"));
         let found = self.sources.ask(sources, &request, local, accept).await;
+        let found = self.or_tiered(segment, found, |object| async move { object.last_table(end) }).await;
         found.map_err(|error| error.context(format_args!("cannot find the producer table of segment {}", segment.id)))
     }
 
@@ -127,6 +153,14 @@ impl Replica {
         let request = SeekTimeRequest { segment: Some(segment.into()), from, until, timestamp, partition };
         let local = search_locally(&self.store, segment, &request).await;
         let found = self.sources.ask(sources, &request, local, sought).await;
+        let tiered = |object: Object| async move {
+            let Range { start: from, end: until } = within;
+            match partition.map(|partition| PartitionSpan { segment, partition, from, until }) {
+                Some(span) => Ok(object.seek_partition_time(span, timestamp)),
+                None => object.seek_time(from, until, timestamp).await,
+            }
+        };
+        let found = self.or_tiered(segment, found, tiered).await;
         found.map_err(|error| error.context(format_args!("cannot search segment {} by time", segment.id)))
     }
 

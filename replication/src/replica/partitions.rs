@@ -13,6 +13,7 @@ use super::{Replica, verified};
 use crate::{
     frame,
     store::{PartitionSpan, Read},
+    tier::Object,
 };
 
 impl Replica {
@@ -22,6 +23,7 @@ impl Replica {
         let request = TallyRequest { segment: Some(segment.into()), end: end.0 };
         let accept = |reply: TallyReply| reply.failure.clone().map_or(Ok(reply.partition_ends()), |it| Err(it.into()));
         let tallied = self.sources.ask(sources, &request, local, accept).await;
+        let tallied = self.or_tiered(segment, tallied, |object| async move { Ok(object.tally(end)) }).await;
         tallied.map_err(|error| error.context(format_args!("cannot find the partitions of segment {}", segment.id)))
     }
 
@@ -37,6 +39,9 @@ impl Replica {
         let request = Read { segment, from, until, max_bytes, is_patient: true }.request(Some(partition));
         let accept = |reply| verified(reply, |frames| span.is_answered_by(&frames).then_some(frames));
         let fetched = self.sources.ask(sources, &request, local, accept).await;
+        let tiered =
+            |object: Object| async move { Ok((object.read_partition(span, max_bytes).await?, Duration::ZERO)) };
+        let fetched = self.or_tiered(segment, fetched, tiered).await;
         let (frames, pause) = fetched.map_err(|it| it.context(format_args!("cannot read segment {}", segment.id)))?;
         Ok((frame::at_partition_offsets(frames), pause))
     }

@@ -50,7 +50,11 @@ async fn cluster(lengths: [u64; 3]) -> [Member; 3] {
         let node = Node::on(network.machine(label), StoreConfig::small()).await.unwrap();
         let peers = Peers::on_loopback(&node.runtime, 4).await;
         node.write(A, 0, length).await;
-        members.push(Member { replica: Replica::start(&peers, &node.store), node, peers });
+        members.push(Member {
+            replica: Replica::start(&peers, &node.store, crate::Tier::none(&node.runtime)),
+            node,
+            peers,
+        });
     }
     members[0].node.rest().await;
     members.try_into().ok().unwrap()

@@ -16,9 +16,11 @@ pub struct StoreConfig {
     pub memory_bytes: u64,
     /// The memory for indexes. One that does not fit is loaded again when a read needs it.
     pub index_bytes: usize,
+    /// With more copies than this, a checkpoint writes only those that have changed.
+    pub whole_catalog_copies: usize,
     /// How many segment files are kept open.
     pub open_files: usize,
-    /// What clients and the scrubber may read from the disk while there are writes, beyond what those pay for.
+    /// What clients and the scrubber may always read from the disk, beyond what writes pay for.
     pub read_bytes_per_second: u64,
     /// With less free than this, produces are refused. The rest is a reserve for groups, seals and repairs.
     pub min_free_bytes: u64,
@@ -31,6 +33,7 @@ impl Default for StoreConfig {
             bypass_bytes: 128 << 10,
             memory_bytes: 32 << 20,
             index_bytes: 64 << 20,
+            whole_catalog_copies: 4096,
             open_files: 256,
             read_bytes_per_second: 48 << 20,
             min_free_bytes: 512 << 20,
@@ -46,6 +49,7 @@ impl StoreConfig {
             bypass_bytes: 1 << 10,
             memory_bytes: 64 << 10,
             index_bytes: 4 << 10,
+            whole_catalog_copies: 2,
             open_files: 4,
             min_free_bytes: 1 << 20,
             ..Self::default()

@@ -3,11 +3,15 @@
 //! Invariant: every copy of a segment is a prefix of one stream of bytes (R2). A position therefore means the same on
 //! every node, writing a frame twice is harmless, and damage is mended in place without touching a good byte.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use rangelog_peer::SegmentRef;
 use rangelog_protocol::Offset;
 
 use crate::frame::Frame;
+
+const ZERO_COPY_FROM_BYTES: usize = 128 << 10;
 
 /// The boundary between two frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,13 +88,24 @@ impl Slice {
         self.split_to(self.frames.partition_point(|frame| frame.batch.base_offset() < until))
     }
 
+    /// What a read is to return of it: from the frame that has the first of the `wanted` offsets, as many as fit. It gets
+    /// a buffer of its own if it is small, or less than half of `buffer_len`, so that it cannot keep a large one alive.
+    pub fn answer(mut self, segment: SegmentRef, wanted: Range<Offset>, max_bytes: usize, buffer_len: usize) -> Self {
+        self.split_to(self.frames.partition_point(|frame| frame.batch.end_offset() <= wanted.start));
+        let answer = self.split_to(self.fitting(max_bytes)).below(wanted.end);
+        if answer.bytes.len() < ZERO_COPY_FROM_BYTES || answer.bytes.len() < buffer_len / 2 {
+            return Self::longest(segment, answer.from, &Bytes::copy_from_slice(&answer.bytes));
+        }
+        answer
+    }
+
     pub fn max_timestamp(&self) -> i64 {
         self.frames.iter().map(|frame| frame.batch.max_timestamp()).max().unwrap_or(-1)
     }
 }
 
 /// Given the sizes of frames in turn, says whether each still fits in `max_bytes`. The first always does.
-pub(super) fn fits_within(max_bytes: usize) -> impl FnMut(usize) -> bool {
+pub(crate) fn fits_within(max_bytes: usize) -> impl FnMut(usize) -> bool {
     let mut bytes = 0;
     move |len| {
         let is_first = bytes == 0;

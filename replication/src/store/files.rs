@@ -203,7 +203,7 @@ impl Files {
     }
 
     pub fn load_index(&self, segment: SegmentRef) -> Option<Index> {
-        Index::decode(segment, &self.disk.read_whole(&index_path(segment)).ok()??)
+        Index::decode(&self.disk.read_whole(&index_path(segment)).ok()??).filter(|index| index.segment == segment)
     }
 
     /// Writes frames to a copy's file, and returns the file for syncing. `None` if it is missing: only `apply` makes

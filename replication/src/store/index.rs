@@ -8,20 +8,23 @@ use rangelog_peer::SegmentRef;
 use rangelog_protocol::Offset;
 
 use super::{
-    copy::{Boundary, Slice},
+    copy::{Boundary, Slice, Summary},
     envelope::Format,
     partition_index::PartitionIndex,
     stored,
 };
 
 /// Every frame starts less than this many bytes after the start of its span.
-pub(super) const SPAN_BYTES: u64 = 32 << 10;
+pub(crate) const SPAN_BYTES: u64 = 32 << 10;
+
+/// An index is saved again once it covers this much more than the saved one. Less is quick to scan.
+pub(super) const UNSAVED_BYTES: u64 = 1 << 20;
 
 const FORMAT: Format = Format { magic: *b"RLINDEX\0", version: 1 };
 const LABELLED_FORMAT: Format = Format { magic: *b"RLPINDEX", version: 1 };
 
 #[derive(Clone, Debug)]
-pub(super) struct Index {
+pub(crate) struct Index {
     pub segment: SegmentRef,
     pub covered: Boundary,
     pub spans: Vec<Span>,
@@ -33,8 +36,8 @@ pub(super) struct Index {
     pub used: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Span {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
     pub from: Boundary,
     pub max_timestamp: i64,
 }
@@ -52,20 +55,39 @@ impl Index {
         }
     }
 
-    pub fn decode(segment: SegmentRef, file: &[u8]) -> Option<Self> {
+    /// The index of a copy that is one span or none, without labels, and has a producer table only in its first frame.
+    pub fn plain(copy: &Summary) -> Self {
+        let from = Boundary::start(copy.segment);
+        let spans = Vec::from_iter((copy.end > from).then_some(Span { from, max_timestamp: copy.max_timestamp }));
+        let tables = spans.iter().map(|span| span.from.offset).collect();
+        Self { covered: copy.end, spans, tables, ..Self::new(copy.segment) }
+    }
+
+    /// Whether it can be made again from the copy's summary.
+    pub fn is_plain(&self, copy: &Summary) -> bool {
+        let facts = |index: &Self| (index.covered, index.spans.clone(), index.tables.clone());
+        self.spans.len() <= 1 && self.partitions.is_empty() && facts(self) == facts(&Self::plain(copy))
+    }
+
+    /// Whether making it again would take no more than a short scan.
+    pub fn is_cheap_to_load(&self) -> bool {
+        self.covered.position < UNSAVED_BYTES
+    }
+
+    pub fn decode(file: &[u8]) -> Option<Self> {
         let (index, partitions): (stored::Index, stored::PartitionIndex) = match LABELLED_FORMAT.unwrap(file) {
             Ok(body) => stored::decode(body)?,
             Err(_) => (stored::decode(FORMAT.unwrap(file).ok()?)?, stored::PartitionIndex::default()),
         };
         let covered = Boundary::from(index.covered);
         let span = |span: stored::Span| Span { from: span.from.into(), max_timestamp: span.max_timestamp };
-        (SegmentRef::from(index.segment) == segment).then(|| Self {
+        Some(Self {
             covered,
             spans: index.spans.into_iter().map(span).collect(),
             tables: index.tables.into_iter().map(Offset).collect(),
             partitions: partitions.into(),
             saved: covered.position,
-            ..Self::new(segment)
+            ..Self::new(index.segment.into())
         })
     }
 
@@ -115,6 +137,12 @@ impl Index {
             return self.covered;
         }
         self.spans.get(self.span_of(offset)).map_or(self.covered, |span| span.from)
+    }
+
+    /// The position of the first span that begins at or after `position`, or else that of the end.
+    pub fn first_span_from(&self, position: u64) -> u64 {
+        let span = self.spans.get(self.spans.partition_point(|span| span.from.position < position));
+        span.map_or(self.covered, |span| span.from).position
     }
 
     /// Where a read that may reach `position` can stop, because no frame ends between the two.

@@ -56,6 +56,11 @@ impl LocalCopy {
         !self.summary.fenced && !self.is_deleting && self.file_end() > 0
     }
 
+    /// Whether nothing is on its way to or from its file.
+    pub fn is_quiet(&self) -> bool {
+        self.recent.is_empty() && self.queued == self.summary.end && !self.is_deleting && !self.has_dead_bytes
+    }
+
     /// The position up to which frames must be read from the file.
     pub fn file_end(&self) -> u64 {
         self.recent.front().map_or(self.summary.end, |chunk| chunk.from.min(self.summary.end)).position

@@ -9,6 +9,7 @@
 mod catalog;
 mod checkpoint;
 mod config;
+mod copies;
 mod copy;
 mod entry;
 mod envelope;
@@ -51,7 +52,8 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 pub use self::{config::StoreConfig, partition_read::PartitionSpan, scrub::Scrubber, upkeep::CopyStatus};
 pub(crate) use self::{
-    copy::{Boundary, Health, Slice, Summary},
+    copy::{Boundary, Health, Slice, Summary, fits_within},
+    index::{Index, SPAN_BYTES},
     read::Read,
     repair::Need,
 };
@@ -197,7 +199,7 @@ impl Store {
 
     /// The bytes of the copy that are synced.
     pub fn size_of(&self, segment: SegmentRef) -> u64 {
-        self.0.state.lock().copies.get(&segment).map_or(0, |copy| copy.summary.end.position)
+        self.0.state.lock().copies.summary(segment).map_or(0, |summary| summary.end.position)
     }
 
     /// How long the disk has kept the node waiting for an answer that it has yet to give.

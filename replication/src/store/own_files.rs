@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Inner, Store,
-    catalog::{self, Catalog},
+    catalog::{self, Catalog, OnBase},
     copy::Slice,
     entry::Entry,
     files::Files,
@@ -53,6 +53,7 @@ impl OwnFiles {
         let is_under_load = std::mem::replace(&mut self.checkpointed, checkpointed) != checkpointed;
         let Some((ring, start, catalog_bytes)) = self.on_disk(read_catalog).await? else {
             self.found_damage(catalog::PATH);
+            self.store.state.lock().is_catalog_damaged = true;
             self.store.wants_checkpoint.notify_one();
             return Ok(0);
         };
@@ -114,12 +115,16 @@ impl OwnFiles {
     }
 }
 
-/// The journal's ring, where a start would begin to read it, and the catalog's size. `None` unless both halves are good.
+/// The journal's ring, where a start would begin to read it, and the size of the catalog and its base. `None` unless both
+/// halves of each are good.
 fn read_catalog(files: &Files) -> io::Result<Option<(Ring, u64, u64)>> {
-    let Some(file) = files.disk.read_afresh(catalog::PATH)? else { return Ok(None) };
-    let (first, second) = file.split_at(file.len() / 2);
-    let catalog = Catalog::decode(first).ok().filter(|_| first == second);
-    Ok(catalog.and_then(|catalog| catalog.replay).map(|(ring, start)| (ring, start, file.len() as u64)))
+    let has_equal_halves = |file: &Vec<u8>| file[..file.len() / 2] == file[file.len() / 2..];
+    let Some(file) = files.disk.read_afresh(catalog::PATH)?.filter(has_equal_halves) else { return Ok(None) };
+    let Ok(Catalog { replay: Some((ring, start)), base, .. }) = Catalog::decode(&file) else { return Ok(None) };
+    let Some(OnBase { generation, .. }) = base else { return Ok(Some((ring, start, file.len() as u64))) };
+    let base = files.disk.read_afresh(&catalog::base_path(generation))?.filter(has_equal_halves);
+    let base = base.filter(|base| catalog::decode_base(base, generation).is_some());
+    Ok(base.map(|base| (ring, start, (file.len() + base.len()) as u64)))
 }
 
 /// Verifies the rounds that start in `from..until`. Returns where the last one ends, or `None` if one is damaged.

@@ -8,7 +8,7 @@ use super::{copy::Boundary, stored};
 use crate::frame::{Frame, LabelKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct PartitionIndex {
+pub(crate) struct PartitionIndex {
     /// Each partition's frames, in order.
     pub frames: BTreeMap<u32, Vec<IndexedFrame>>,
     /// The batches that have several parts, in order.
@@ -17,7 +17,7 @@ pub(super) struct PartitionIndex {
 
 /// One frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct IndexedFrame {
+pub(crate) struct IndexedFrame {
     pub at: Boundary,
     pub len: u32,
     pub records: u32,
@@ -33,7 +33,7 @@ impl IndexedFrame {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Parted {
+pub(crate) struct Parted {
     pub from: Boundary,
     /// `None` until its last part has been seen.
     pub end: Option<Offset>,
@@ -80,6 +80,11 @@ impl PartitionIndex {
         let frames = self.frames.get(&partition).map_or(&[][..], Vec::as_slice);
         let passed = frames.partition_point(|entry| entry.offset + entry.records.into() <= from);
         frames[passed..].iter().copied().take_while(move |entry| entry.at.offset < until)
+    }
+
+    /// The offset in its partition of the first of those frames that has a record at or after `timestamp`.
+    pub fn seek_time(&self, partition: u32, from: Offset, until: Offset, timestamp: i64) -> Option<Offset> {
+        self.frames_of(partition, from, until).find(|entry| entry.max_timestamp >= timestamp).map(|entry| entry.offset)
     }
 
     /// Where the partitions stand at `end` of the segment that begins at `start`.

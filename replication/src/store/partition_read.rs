@@ -43,11 +43,7 @@ impl Store {
     pub(crate) async fn seek_partition_time(&self, span: PartitionSpan, timestamp: i64) -> Result<Option<Offset>> {
         let PartitionSpan { segment, partition, from, until } = span;
         self.reach(segment, until)?;
-        let find = |index: &Index| {
-            let mut frames = index.partitions.frames_of(partition, from, until);
-            frames.find(|entry| entry.max_timestamp >= timestamp).map(|entry| entry.offset)
-        };
-        self.with_index(segment, until, find).await
+        self.with_index(segment, until, |index| index.partitions.seek_time(partition, from, until, timestamp)).await
     }
 
     /// As [`Store::read_as`], of one partition and for a patient reader.

@@ -23,8 +23,6 @@ use crate::frame;
 pub(super) const MAX_READ_BYTES: usize = 16 << 20;
 /// How much is read at a time to rebuild an index, or to verify a copy.
 pub(super) const SCAN_BYTES: usize = 1 << 20;
-/// An answer that is smaller gets a buffer of its own, so that it cannot keep a large one alive.
-const ZERO_COPY_FROM_BYTES: usize = 128 << 10;
 
 /// One read, of whichever copy.
 #[derive(Clone, Copy)]
@@ -75,7 +73,7 @@ impl Store {
         self.0.state.lock().note_read(segment, at.position);
         loop {
             let lead_in = if at.offset == from { 0 } else { SPAN_BYTES as usize };
-            let mut slice = self.scan(segment, at, lead_in + max_bytes, fetched).await?;
+            let slice = self.scan(segment, at, lead_in + max_bytes, fetched).await?;
             if slice.frames.is_empty() {
                 // A boundary that was guessed must never be recorded: a repair would write at it.
                 if !past_damage {
@@ -89,12 +87,7 @@ impl Store {
                 at = slice.to;
             } else {
                 let scanned = slice.bytes.len();
-                slice.split_to(slice.frames.partition_point(|frame| frame.batch.end_offset() <= from));
-                let slice = slice.split_to(slice.fitting(max_bytes)).below(until);
-                if slice.bytes.len() < ZERO_COPY_FROM_BYTES || slice.bytes.len() < scanned / 2 {
-                    return Ok(Slice::longest(segment, slice.from, &Bytes::copy_from_slice(&slice.bytes)));
-                }
-                return Ok(slice);
+                return Ok(slice.answer(segment, from..until, max_bytes, scanned));
             }
         }
     }

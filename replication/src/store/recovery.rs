@@ -100,7 +100,12 @@ impl Recovery {
         if doubtful + unknown > 0 {
             tracing::warn!(doubtful, unknown, "some copies may lack data; they will be repaired from other replicas");
         }
-        let catalog = Catalog { replay: None, suspicion: self.suspicion, copies: self.copies.into_values().collect() };
+        let catalog = Catalog {
+            replay: None,
+            suspicion: self.suspicion,
+            copies: self.copies.into_values().collect(),
+            base: None,
+        };
         Ok((catalog, self.written.into_iter().collect()))
     }
 
@@ -117,12 +122,14 @@ impl Recovery {
         let logs: BTreeSet<SegmentRef> =
             named().filter(|(_, kind)| *kind == "log").map(|(segment, _)| segment).collect();
 
-        let lost = match catalog {
-            Some(catalog) => {
-                self.suspicion = catalog.suspicion;
-                self.copies = catalog.copies.into_iter().map(|copy| (copy.segment, copy)).collect();
+        let head = catalog.as_ref().map(|catalog| (catalog.suspicion, catalog.replay));
+        let copies = catalog.map(|catalog| catalog.all_copies(&self.files)).transpose()?.flatten();
+        let lost = match head.zip(copies) {
+            Some(((suspicion, replay), copies)) => {
+                self.suspicion = suspicion;
+                self.copies = copies;
                 self.check_files(&logs)?;
-                catalog.replay.map_or(Ok(Health::Sound), |(ring, start)| self.replay(ring, start))?
+                replay.map_or(Ok(Health::Sound), |(ring, start)| self.replay(ring, start))?
             }
             None => {
                 tracing::error!("the catalog is missing or damaged; reading every segment file to make a new one");

@@ -32,7 +32,7 @@ impl Store {
         let forgetful = self.0.runtime.sabotaged(Sabotage::NoFenceOnEmptyReplica);
         let synced = self.0.queue(|state| {
             for &segment in &segments {
-                if !forgetful || state.copies.contains_key(&segment) {
+                if !forgetful || state.copies.summary(segment).is_some() {
                     state.fence(segment);
                 }
             }
@@ -45,7 +45,7 @@ impl Store {
             let gone = |segment| Summary { health, ..Summary::empty(segment) };
             let mut copies = Vec::new();
             let synced = store.queue(|state| {
-                copies.extend(segments.iter().map(|&segment| state.live(segment).map_or(gone(segment), |c| c.summary)));
+                copies.extend(segments.iter().map(|&segment| state.live_summary(segment).unwrap_or(gone(segment))));
             });
             // Damage may have been found since, and what is reported must still be so after a crash.
             if copies.iter().any(|copy| copy.damage.is_some()) {

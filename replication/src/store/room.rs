@@ -25,6 +25,11 @@ impl Store {
         self.0.state.lock().reserved_for = ranges.into_iter().collect();
     }
 
+    /// The free disk, as it was last measured, less what has been stored since.
+    pub fn free_bytes(&self) -> u64 {
+        self.0.state.lock().free_bytes
+    }
+
     /// Fails with `DiskFull` while the disk is nearly full.
     pub fn check_room(&self) -> Result<()> {
         self.0.check_room(&self.0.state.lock(), Purpose::Produce, 0)

@@ -29,7 +29,10 @@ impl Scrubber {
     pub fn new(store: &Store) -> Self {
         let finished = {
             let state = store.0.state.lock();
-            state.copies.keys().nth(store.0.runtime.random() as usize % (state.copies.len() + 1)).copied()
+            state
+                .copies
+                .segments(std::ops::Bound::Unbounded)
+                .nth(store.0.runtime.random() as usize % (state.copies.len() + 1))
         };
         let scrubbed = store.0.runtime.counter("rangelog_scrub_bytes_total");
         Self { store: store.clone(), own_files: OwnFiles::new(store), finished, current: None, scrubbed }

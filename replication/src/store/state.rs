@@ -2,7 +2,7 @@
 //!
 //! A change is decided when it is queued, and shows in a copy's end once its round is synced. A fence shows at once.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use rangelog_peer::{RangeId, SegmentId, SegmentRef};
@@ -11,6 +11,7 @@ use rangelog_protocol::{ErrorKind, Offset};
 use super::{
     Refusal,
     catalog::{Catalog, Suspicion},
+    copies::Copies,
     copy::{Boundary, Health, Slice, Summary},
     entry::{Entry, Extent},
     files::{Change, WRITE_BYTES},
@@ -59,7 +60,7 @@ struct CachedRound {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub copies: BTreeMap<SegmentRef, LocalCopy>,
+    pub copies: Copies,
     pub suspicion: Suspicion,
     queue: VecDeque<Queued>,
     queued_bytes: usize,
@@ -87,40 +88,47 @@ pub(super) struct State {
     pub changed: BTreeSet<SegmentRef>,
     /// The scrubber has found damage in the journal, and the writer has yet to mend it.
     pub is_journal_damaged: bool,
+    /// The same of the catalog, so the next checkpoint writes all of it.
+    pub is_catalog_damaged: bool,
     index_uses: u64,
 }
 
 impl State {
     pub fn new(catalog: Catalog) -> Self {
-        let copies = catalog.copies.into_iter().map(|summary| (summary.segment, LocalCopy::new(summary))).collect();
-        Self { copies, suspicion: catalog.suspicion, ..Self::default() }
+        Self { copies: catalog.copies.into_iter().collect(), suspicion: catalog.suspicion, ..Self::default() }
     }
 
     /// The copy, unless there is none or it is being deleted.
     pub fn live(&mut self, segment: SegmentRef) -> Option<&mut LocalCopy> {
-        self.copies.get_mut(&segment).filter(|copy| !copy.is_deleting)
+        self.copies.get_mut(segment).filter(|copy| !copy.is_deleting)
+    }
+
+    /// As [`State::live`], without waking the copy.
+    pub fn live_summary(&self, segment: SegmentRef) -> Option<Summary> {
+        self.copies.summary(segment).filter(|_| self.copies.if_awake(segment).is_none_or(|copy| !copy.is_deleting))
     }
 
     /// The copy, which is made if there is none. It inherits any suspicion.
     pub fn copy(&mut self, segment: SegmentRef) -> &mut LocalCopy {
-        self.copies.entry(segment).or_insert_with(|| {
+        if self.copies.get_mut(segment).is_none() {
             self.changed.insert(segment);
             let summary = Summary { health: self.suspicion.of(segment.id), ..Summary::empty(segment) };
-            LocalCopy { index: Some(Box::new(Index::new(segment))), ..LocalCopy::new(summary) }
-        })
+            self.copies.insert(LocalCopy { index: Some(Box::new(Index::new(segment))), ..LocalCopy::new(summary) });
+        }
+        self.copies.get_mut(segment).expect("it has just been woken or made")
     }
 
     pub fn is_fenced(&self, segment: SegmentRef) -> bool {
-        match self.copies.get(&segment) {
+        match self.copies.if_awake(segment) {
             Some(copy) => copy.summary.fenced || copy.is_deleting,
-            None => self.suspicion.of(segment.id) != Health::Sound,
+            None => self.copies.summary(segment).map_or(self.suspicion.of(segment.id) != Health::Sound, |it| it.fenced),
         }
     }
 
     /// The boundary at which a primary's append at `at` would go (R3).
-    pub fn admit(&self, segment: SegmentRef, at: Offset) -> Result<Boundary, Refusal> {
-        let copy = self.copies.get(&segment);
-        if copy.is_none() && self.suspicion.is_unbounded() {
+    pub fn admit(&mut self, segment: SegmentRef, at: Offset) -> Result<Boundary, Refusal> {
+        let end = self.copies.get_mut(segment).map(|copy| copy.queued);
+        if end.is_none() && self.suspicion.is_unbounded() {
             // The segment may be a new one, so the refusal is not for good.
             let why = "this node's journal was damaged, and it has yet to learn which segments that may concern";
             return Err(Refusal::Failed(ErrorKind::Unavailable.error(why)));
@@ -128,7 +136,7 @@ impl State {
         if self.is_fenced(segment) {
             return Err(Refusal::Fenced);
         }
-        let end = copy.map_or(Boundary::start(segment), |copy| copy.queued);
+        let end = end.unwrap_or(Boundary::start(segment));
         if at == end.offset { Ok(end) } else { Err(Refusal::EndsAt(end.offset)) }
     }
 
@@ -211,7 +219,7 @@ impl State {
         while let Some(mut next) = self.queue.pop_front_if(|next| bytes == 0 || bytes + next.cost() <= max_bytes) {
             if let Entry::Write(extent) = next.entry
                 && extent.len() >= bypass_bytes
-                && let Some(copy) = self.copies.get(&extent.segment).filter(|copy| copy.takes_bypass())
+                && let Some(copy) = self.copies.if_awake(extent.segment).filter(|copy| copy.takes_bypass())
                 && (bypassing.len() < MAX_BYPASSES || bypassing.contains(&extent.segment))
             {
                 bypassing.insert(extent.segment);
@@ -222,7 +230,7 @@ impl State {
             queued.push(next);
         }
         self.queued_bytes -= bytes;
-        bypassing.retain(|segment| self.copies[segment].has_late_readers);
+        bypassing.retain(|&segment| self.copies.if_awake(segment).is_some_and(|copy| copy.has_late_readers));
         // One sector for the stamp, and one since a round without the frames that bypass it is padded differently.
         let room = journal::round_len(bytes + journal::MAX_ENTRY_LEN) + 2 * journal::SECTOR;
         Plan { queued, room, syncs_names, cached: bypassing }
@@ -246,7 +254,7 @@ impl State {
             match entry {
                 Entry::Write(extent) | Entry::Bypassed(extent) => {
                     let Extent { segment, from, to, max_timestamp } = extent;
-                    let copy = self.copies.get_mut(&segment).expect("a copy outlives its queued writes");
+                    let copy = self.copies.get_mut(segment).expect("a copy outlives its queued writes");
                     if from == copy.summary.end && from < to && to <= copy.queued {
                         copy.summary.write(from, to, max_timestamp);
                         records += count;
@@ -268,7 +276,7 @@ impl State {
                 }
                 Entry::Fence { .. } => {}
                 Entry::Delete { segment } => {
-                    self.copies.remove(&segment);
+                    self.copies.remove(segment);
                     self.dirty.remove(&segment);
                     self.changed.insert(segment);
                     self.backlog.push((segment, Change::Remove));
@@ -299,7 +307,7 @@ impl State {
             self.cached_rounds.pop_front_if(|cached| cached.end <= flushed && self.intake - cached.start > keep_bytes)
         {
             for segment in cached.copies {
-                if let Some(copy) = self.copies.get_mut(&segment) {
+                if let Some(copy) = self.copies.get_mut(segment) {
                     copy.recent.pop_front_if(|chunk| chunk.round <= cached.end);
                     if copy.recent.len() * 4 < copy.recent.capacity() {
                         copy.recent.shrink_to(copy.recent.len() * 2);
@@ -311,18 +319,18 @@ impl State {
 
     /// Notes a read at `position`. A reader that needs the file will need that of the range's active segment too.
     pub fn note_read(&mut self, segment: SegmentRef, position: u64) {
-        if self.copies.get(&segment).is_some_and(|copy| position < copy.file_end()) {
+        if self.copies.get_mut(segment).is_some_and(|copy| position < copy.file_end()) {
             let first = SegmentRef { id: SegmentId(0), base: Offset(0), ..segment };
             let last = SegmentRef { id: SegmentId(u64::MAX), base: Offset(u64::MAX), ..segment };
-            let mut newest = self.copies.range_mut(first..=last).rev().take(NEWEST_COPIES);
-            newest.find(|(_, copy)| !copy.summary.fenced).into_iter().for_each(|(_, it)| it.has_late_readers = true);
+            let mut newest = self.copies.awake_mut(first..=last).rev().take(NEWEST_COPIES);
+            newest.find(|copy| !copy.summary.fenced).into_iter().for_each(|it| it.has_late_readers = true);
         }
     }
 
     /// The copy's index, if it is in memory.
     pub fn index(&mut self, segment: SegmentRef) -> Option<&mut Index> {
         self.index_uses += 1;
-        let index = self.copies.get_mut(&segment)?.index.as_mut()?;
+        let index = self.copies.get_mut(segment)?.index.as_mut()?;
         index.used = self.index_uses;
         Some(index)
     }
@@ -333,7 +341,7 @@ impl State {
         let may_go = |copy: &&mut LocalCopy| {
             copy.index.as_ref().is_some_and(|it| copy.summary.fenced || it.partitions.is_empty())
         };
-        let mut loaded: Vec<_> = self.copies.values_mut().filter(may_go).map(|copy| &mut copy.index).collect();
+        let mut loaded: Vec<_> = self.copies.awake_mut(..).filter(may_go).map(|copy| &mut copy.index).collect();
         loaded.sort_by_key(|index| index.as_ref().map(|index| std::cmp::Reverse(index.used)));
         let mut bytes = 0;
         for index in loaded.into_iter().skip(1) {

@@ -36,6 +36,20 @@ pub(super) struct Catalog {
     pub copies: Vec<Summary>,
 }
 
+/// What a catalog of version 2 has besides.
+#[derive(Serialize, Deserialize)]
+pub(super) struct OnBase {
+    pub generation: u64,
+    pub removed: Vec<Segment>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Base {
+    pub generation: u64,
+    /// Each is an encoded `Vec<Summary>`.
+    pub pieces: Vec<Vec<u8>>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Replay {
     pub generation: u64,

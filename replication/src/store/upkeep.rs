@@ -28,7 +28,7 @@ pub struct CopyStatus {
 impl Store {
     /// `None` if this node has neither a copy of the segment nor a fence on it.
     pub fn status(&self, segment: SegmentRef) -> Option<CopyStatus> {
-        let summary = self.0.state.lock().live(segment)?.summary;
+        let summary = self.0.state.lock().live_summary(segment)?;
         let Boundary { offset: intact_end, position: intact_bytes } = summary.intact();
         let damaged = summary.damage.is_some();
         Some(CopyStatus { intact_end, intact_bytes, damaged, fenced: summary.fenced, is_final: summary.is_final() })
@@ -36,20 +36,20 @@ impl Store {
 
     /// Whether the copy is doubtful or unknown, and so may lack what it acknowledged (R4).
     pub fn is_suspect(&self, segment: SegmentRef) -> bool {
-        self.0.state.lock().live(segment).is_some_and(|copy| copy.summary.health != Health::Sound)
+        self.0.state.lock().live_summary(segment).is_some_and(|summary| summary.health != Health::Sound)
     }
 
     /// The next `limit` segments that have a status, in order.
     pub fn segments_after(&self, after: Option<SegmentRef>, limit: usize) -> Vec<SegmentRef> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        self.0.state.lock().copies.range((start, Bound::Unbounded)).take(limit).map(|(&segment, _)| segment).collect()
+        self.0.state.lock().copies.segments(start).take(limit).collect()
     }
 
     /// The segments of one range that have a status, from the id `first` on.
     pub fn segments_of(&self, range: RangeId, first: SegmentId) -> Vec<SegmentRef> {
         let first = SegmentRef { range, id: first, base: Offset(0) };
         let state = self.0.state.lock();
-        state.copies.range(first..).map(|(&segment, _)| segment).take_while(|segment| segment.range == range).collect()
+        state.copies.segments(Bound::Included(first)).take_while(|segment| segment.range == range).collect()
     }
 
     /// Waits until copies have been created, fenced, found damaged or deleted, and names them. For one caller only.

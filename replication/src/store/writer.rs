@@ -61,14 +61,15 @@ impl Writer {
             }
             self.wait_for_room(plan.room).await;
             let free_bytes = config.capacity() - (self.intake - self.store.checkpointed_intake());
+            let began = Instant::now();
             let (round, head) = self.store.stopwatch.time(self.rounds.store(plan, free_bytes)).await?;
-            self.on_synced(round, head);
+            self.on_synced(round, head, began.elapsed());
             // Lets the tasks that waited for this round queue their next appends in time for the next one.
             yield_now().await;
         }
     }
 
-    fn on_synced(&mut self, round: Vec<Queued>, head: u64) {
+    fn on_synced(&mut self, round: Vec<Queued>, head: u64, took: Duration) {
         let Progress { flushed, checkpointed, .. } = *self.store.progress.borrow();
         let memory = self.store.config.memory_bytes;
         let mut state = self.store.state.lock();
@@ -79,7 +80,7 @@ impl Writer {
         let should_flush = urgent || state.is_worth_a_flush();
         let synced = state.synced_entries;
         drop(state);
-        self.store.throttle.lock().on_round(self.intake - before, Instant::now());
+        self.store.throttle.lock().on_round(self.intake - before, took, Instant::now());
         self.store.progress.send_modify(|progress| progress.synced = synced);
         self.store.stored_records.increment(records);
 

@@ -2,6 +2,7 @@
 
 mod disk;
 mod loopback;
+mod objects;
 
 use std::{
     io,
@@ -16,6 +17,7 @@ use std::{
 pub use disk::{Counts, SimDisk, Snapshot};
 use futures::future::BoxFuture;
 pub use loopback::Loopback;
+pub use objects::{ObjectFaults, SimObjects};
 use parking_lot::Mutex;
 use rand::{SeedableRng, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
@@ -40,6 +42,8 @@ pub struct Machine {
     pub disk: SimDisk,
     /// Its network: turmoil's, unless a test puts another in its place.
     pub network: Arc<dyn Network>,
+    /// Its object store, which is its own unless a test gives several machines the same one.
+    pub objects: SimObjects,
     /// The safeguard that its runs leave out.
     pub sabotage: Option<Sabotage>,
     /// The newest format that its runs read. A lower one stands for an older release.
@@ -55,6 +59,7 @@ impl Machine {
             label,
             disk: SimDisk::new(seed),
             network: Arc::new(Turmoil),
+            objects: SimObjects::new(seed),
             sabotage: None,
             max_format_level: FormatLevel::NEWEST,
             jumps: Arc::default(),
@@ -85,6 +90,7 @@ impl Machine {
             label: self.label,
             disk: self.disk.mount(),
             network: self.network.clone(),
+            objects: Arc::new(self.objects.clone()),
             clock: Arc::new(SimClock { booted: Instant::now(), booted_ms, jumps: self.jumps.clone() }),
             random: Mutex::new(StdRng::from_rng(&mut *self.seeds.lock())),
             tasks: Tasks::default(),

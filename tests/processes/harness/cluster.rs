@@ -16,6 +16,7 @@ pub struct Cluster {
     ports: BTreeMap<u32, Ports>,
     /// What every node is started with.
     flags: String,
+    variables: Vec<(&'static str, &'static str)>,
     root: TempDir,
 }
 
@@ -44,7 +45,8 @@ impl Cluster {
     /// Nodes 1 to `founders`, none of them started.
     pub fn plan(founders: u32) -> Self {
         let root = TempDir::new().unwrap();
-        let mut cluster = Self { runs: BTreeMap::new(), ports: BTreeMap::new(), flags: String::new(), root };
+        let mut cluster =
+            Self { runs: BTreeMap::new(), ports: BTreeMap::new(), flags: String::new(), variables: Vec::new(), root };
         let peers: Vec<_> = (1..=founders).map(|node| format!("{node}={}", cluster.reserve(node).peer)).collect();
         cluster.with(&format!("{SMALL} --peers {}", peers.join(",")))
     }
@@ -53,6 +55,17 @@ impl Cluster {
     pub fn with(mut self, flags: &str) -> Self {
         self.flags += &format!(" {flags}");
         self
+    }
+
+    /// Sets a variable for every node that is started from now on.
+    pub fn with_variable(mut self, name: &'static str, value: &'static str) -> Self {
+        self.variables.push((name, value));
+        self
+    }
+
+    /// All that the nodes' processes have printed.
+    pub fn output(&self) -> String {
+        self.runs.values().flatten().map(|process| process.stdout() + &process.stderr()).collect()
     }
 
     fn reserve(&mut self, node: u32) -> &Ports {
@@ -66,7 +79,7 @@ impl Cluster {
         let Ports { grpc, peer, http, kafka } = self.reserve(node);
         let addresses = format!("--listen {grpc} --peer-listen {peer} --http-listen {http} --kafka-listen {kafka}");
         let mut command = rangelog(&format!("serve --node-id {node} {addresses} {}", self.flags));
-        command.arg("--data-dir").arg(self.data_dir(node));
+        command.arg("--data-dir").arg(self.data_dir(node)).envs(self.variables.iter().copied());
         command
     }
 

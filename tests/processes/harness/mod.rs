@@ -12,6 +12,7 @@ mod load;
 mod ports;
 mod process;
 pub mod pytest;
+pub mod s3;
 pub mod secured;
 
 use std::{

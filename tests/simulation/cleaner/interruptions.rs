@@ -252,7 +252,7 @@ fn the_writer_or_another_replica_may_be_decommissioned_during_a_replacement() {
         pass.interrupt(&mut sim, |client| async move { client.decommission(leaver).await });
         sim.wipe(leaver);
         pass.finish(&mut sim, 0, &format!("without node {leaver}"));
-        for sealed in &sim.range(&pass.topic, 0).sealed {
+        for sealed in sim.range(&pass.topic, 0).sealed.iter() {
             assert_eq!(sim.labels(&sealed.holders), sim.others(&[leaver]));
         }
     }

@@ -9,18 +9,16 @@ mod records;
 mod timing;
 
 use rangelog_client::{Record, StoredRecord, TopicOptions};
-use rangelog_runtime::{Sabotage, simulation::EPOCH_MS};
+use rangelog_runtime::simulation::EPOCH_MS;
 use rangelog_tests::{
     actors::read_all,
     simulation::{Setup, Simulation},
     workload::Subject,
 };
 
-use crate::support::{SECOND, ms, run_until_sealed, store};
+use crate::support::{SECOND, Verdict, catches, ms, run_until_sealed, store};
 
 const TOPIC: &str = "accounts";
-
-type Verdict = Result<(), String>;
 
 /// Nodes whose cleaners begin at once, and merge nothing.
 fn setup(nodes: u32) -> Setup {
@@ -28,16 +26,6 @@ fn setup(nodes: u32) -> Setup {
         settings.broker.cleaner.interval = ms(50);
         settings.broker.cleaner.merge_delay = SECOND * 3600;
     })
-}
-
-/// Checks that a story passes as the product is, and that with each fault it fails for the reason given.
-#[track_caller]
-fn catches(faults: &[(Sabotage, &str)], story: impl Fn(Option<Sabotage>) -> Verdict) {
-    assert_eq!(story(None), Ok(()), "with the safeguards");
-    for &(sabotage, reason) in faults {
-        let verdict = story(Some(sabotage));
-        assert!(verdict.as_ref().is_err_and(|why| why.contains(reason)), "{sabotage:?} gave {verdict:?}");
-    }
 }
 
 fn compacted() -> TopicOptions {

@@ -41,7 +41,7 @@ impl Simulation {
                 return Err(format!("{staged:?} is still staged"));
             }
             paths.extend(range.active.iter().map(|active| path_of(active.segment)));
-            for sealed in &range.sealed {
+            for sealed in range.sealed.iter().filter(|sealed| !sealed.is_released()) {
                 let path = path_of(sealed.segment);
                 let nodes = self.labels(&sealed.replicas);
                 // A crash may leave an append that was never acknowledged in a file, past the segment's end (R5).

@@ -21,6 +21,7 @@ mod copies;
 mod faults;
 mod logging;
 mod network;
+mod objects;
 mod old_release;
 mod process;
 mod releases;
@@ -41,7 +42,10 @@ use rangelog::{Backend, Node, Settings};
 use rangelog_client::TopicOptions;
 use rangelog_protocol::NodeLabel;
 use rangelog_replication::StoreConfig;
-use rangelog_runtime::{Runtime, Sabotage, simulation::Machine};
+use rangelog_runtime::{
+    Runtime, Sabotage,
+    simulation::{Machine, SimObjects},
+};
 use rustc_hash::FxHasher;
 use tokio::{sync::Notify, task::JoinHandle};
 
@@ -69,6 +73,7 @@ pub struct Setup {
     tick: Duration,
     sabotage: Option<Sabotage>,
     release: Release,
+    objects: Option<SimObjects>,
     configure: Vec<Configure>,
 }
 
@@ -76,7 +81,7 @@ impl Setup {
     /// Founders labelled from 1, with default settings but for a small store.
     pub fn nodes(nodes: u32) -> Self {
         let tick = Duration::from_millis(1);
-        Self { nodes, seed: 0, tick, sabotage: None, release: Release::New, configure: Vec::new() }
+        Self { nodes, seed: 0, tick, sabotage: None, release: Release::New, objects: None, configure: Vec::new() }
     }
 
     /// Fixes every random choice.
@@ -99,6 +104,11 @@ impl Setup {
         Self { release, ..self }
     }
 
+    /// Gives the cluster an object store that another has used, in place of a new one.
+    pub fn objects(self, objects: SimObjects) -> Self {
+        Self { objects: Some(objects), ..self }
+    }
+
     /// Changes each node's settings, at each of its starts.
     pub fn configure(mut self, configure: impl Fn(Host, &mut Settings) + 'static) -> Self {
         self.configure.push(Box::new(configure));
@@ -112,7 +122,9 @@ impl Setup {
         let network = SimNetwork::new(random.random());
         let clients = Process::new(random.random());
         let founders = self.nodes;
-        let mut sim = Simulation { setup: self, random, now: Duration::ZERO, network, clients, sites: BTreeMap::new() };
+        let objects = self.objects.clone().unwrap_or_else(|| SimObjects::new(self.seed));
+        let mut sim =
+            Simulation { setup: self, random, now: Duration::ZERO, network, objects, clients, sites: BTreeMap::new() };
         (0..founders).for_each(|_| _ = sim.add_node());
         sim
     }
@@ -139,6 +151,7 @@ pub struct Simulation {
     random: StdRng,
     now: Duration,
     network: SimNetwork,
+    objects: SimObjects,
     clients: Process,
     sites: BTreeMap<Host, Site>,
 }
@@ -185,6 +198,7 @@ impl Simulation {
         let node = self.sites.len() as Host + 1;
         let mut machine = Machine::new(NodeLabel(node), self.random.random());
         machine.sabotage = self.setup.sabotage;
+        machine.objects = self.objects.clone();
         self.sites.insert(node, Site { machine, run: None, exit: None });
         self.install(node, if node <= self.setup.nodes { self.setup.release } else { Release::New });
         self.start(node);

@@ -136,7 +136,7 @@ impl Simulation {
         let labels = |ids: &[NodeId]| ids.iter().map(label).collect::<Vec<_>>().join(",");
         for range in metadata.ranges() {
             _ = write!(text, "\n  range {} from {}:", range.id, range.start);
-            for it in &range.sealed {
+            for it in range.sealed.iter() {
                 let replicas = labels(&it.replicas);
                 let holders = labels(&it.holders);
                 _ = write!(text, " #{} to {} for {replicas} on {holders};", it.segment.id, it.end);

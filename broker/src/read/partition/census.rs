@@ -49,7 +49,12 @@ impl ReadPath {
             let is_elastic = |range: &_| {
                 metadata.range(*range).and_then(|it| metadata.topic_by_id(it.topic)?.lineage.as_ref()).is_some()
             };
-            let changed = metadata.changed_ranges(&seen).into_iter().filter(is_elastic);
+            // At first every range has changed, and few of them are elastic.
+            let changed = match seen.cluster_id() {
+                Some(_) => metadata.changed_ranges(&seen),
+                None => metadata.topics().filter(|it| it.lineage.is_some()).flat_map(|it| it.ranges.ids()).collect(),
+            };
+            let changed = changed.into_iter().filter(is_elastic);
             due.extend(changed.flat_map(|range| metadata.changed_segments(&seen, range)));
             due.retain(|&segment| uncounted(&metadata, segment).is_some());
             seen = metadata;
@@ -65,7 +70,7 @@ impl ReadPath {
     async fn take_census(&self, segment: SegmentRef) -> Result<()> {
         let metadata = self.cluster.metadata();
         let Some((sealed, partitions, sieve)) = uncounted(&metadata, segment) else { return Ok(()) };
-        if sealed.holders.iter().find(|&&holder| metadata.is_alive(holder)) != Some(&self.cluster.me()) {
+        if metadata.live_holders(sealed).next() != Some(self.cluster.me()) {
             return Ok(());
         }
         let base = segment.base + sieve.shift;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use rangelog_peer::{NodeId, RangeId, RunId, SegmentId, SegmentRef, messages::control as stored};
 use rangelog_protocol::Offset;
 
@@ -24,10 +25,11 @@ pub(super) fn store_sealed(sealed: &SealedSegment) -> stored::SealedSegment {
         replicas: from_ids(&sealed.replicas),
         holders: from_ids(&sealed.holders),
         revision: sealed.revision,
-        producers: sealed.producers.clone(),
+        producers: sealed.producers.as_deref().cloned(),
         labelled: sealed.is_labelled,
         holdings: sealed.holdings.as_deref().map(store_holdings),
         rewritten: sealed.rewritten.as_deref().map(rewritten),
+        object: sealed.object.as_deref().map(|&object| object.into()),
     }
 }
 
@@ -44,10 +46,12 @@ pub(super) fn load_sealed(range: RangeId, sealed: stored::SealedSegment) -> Seal
         replicas: to_ids(&sealed.replicas),
         holders: to_ids(&sealed.holders),
         revision: sealed.revision,
-        producers: sealed.producers,
+        // A copy, since the original would keep the whole snapshot in memory.
+        producers: sealed.producers.map(|table| Arc::new(Bytes::copy_from_slice(&table))),
         is_labelled: sealed.labelled,
         holdings: sealed.holdings.as_ref().map(load_holdings),
         rewritten: sealed.rewritten.map(rewritten),
+        object: sealed.object.map(|object| Arc::new(object.into())),
     }
 }
 

@@ -139,6 +139,7 @@ fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset, has_leade
             "end": it.end,
             "bytes": it.bytes,
             "records": it.records(),
+            "tiered": it.object.is_some(),
             "replicas": replicas(&it.replicas, &it.holders),
         })
     });

@@ -12,10 +12,10 @@ use rangelog_protocol::units::format_duration;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::Report;
+use super::{Report, restore::Restore};
 use crate::commands::{
     progress,
-    text::{counted, list, or_dash, table},
+    text::{counted, list, or_dash, size, table},
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -59,6 +59,15 @@ pub(crate) enum ClusterCommand {
         #[command(flatten)]
         report: Report,
     },
+    /// Bring the tiered topics of a lost cluster back from the object store
+    #[command(
+        after_help = "Start this cluster with the lost one's tier.url. Its objects are copied, and left as they are.\n\n\
+        Examples:\n  \
+          rangelog cluster restore --list\n  \
+          rangelog cluster restore\n  \
+          rangelog cluster restore --topic orders --replicas 1"
+    )]
+    Restore(Restore),
 }
 
 fn topic_range(text: &str) -> Result<(String, u32), &'static str> {
@@ -90,6 +99,7 @@ impl ClusterCommand {
                     range.into_iter().fold(recovery, |recovery, (topic, range)| recovery.range(topic, range));
                 report.print(&report.target.client()?.recover(recovery).await?, |done| recovered(done, is_named))
             }
+            Self::Restore(restore) => restore.run().await,
         }
     }
 }
@@ -110,13 +120,29 @@ fn status(status: &ClusterStatus) -> String {
             segments.to_string(),
             or_dash(node.version.as_ref()),
             or_dash(node.max_format_level),
+            size(node.stored_bytes),
+            or_dash(node.free_bytes.map(size)),
         ]
     });
-    let nodes = table(["NODE", "STATE", "RACK", "ADDRESS", "PRIMARIES", "SEGMENTS", "VERSION", "READS LEVEL"], rows);
+    let nodes = table(
+        ["NODE", "STATE", "RACK", "ADDRESS", "PRIMARIES", "SEGMENTS", "VERSION", "READS LEVEL", "SEALED", "FREE"],
+        rows,
+    );
     let ClusterStatus { cluster_id, under_replicated, format_level, .. } = status;
     format!(
-        "Cluster {cluster_id}: {leader}, {under_replicated} under-replicated, format level {format_level}\n\n{nodes}"
+        "Cluster {cluster_id}: {leader}, {under_replicated} under-replicated, format level {format_level}\n\n{nodes}{}",
+        moves(&status.nodes)
     )
+}
+
+/// What is left of the repairs and the moves, if any are under way.
+fn moves(nodes: &[NodeStatus]) -> String {
+    let busy = Vec::from_iter(nodes.iter().filter(|node| node.incoming_bytes + node.outgoing_bytes > 0));
+    let rows = busy.iter().map(|node| [node.id.to_string(), size(node.incoming_bytes), size(node.outgoing_bytes)]);
+    let left = size(nodes.iter().map(|node| node.incoming_bytes).sum());
+    let text =
+        format!("\n{left} of segments are yet to be copied.\n\n{}", table(["NODE", "TO FETCH", "TO GIVE UP"], rows));
+    if busy.is_empty() { String::new() } else { text }
 }
 
 fn state(node: &NodeStatus) -> String {

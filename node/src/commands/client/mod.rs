@@ -10,6 +10,7 @@ mod login;
 mod produce;
 mod queue;
 mod quota;
+mod restore;
 mod sink;
 mod start;
 mod topic;

@@ -1,11 +1,12 @@
 //! `rangelog topic`.
 
 use clap::{ArgGroup, Args, Subcommand};
-use rangelog_client::{RangeDescription, State, Succession, Topic, TopicDescription, TopicOptions};
+use rangelog_client::{RangeDescription, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions};
+use rangelog_protocol::tiering;
 use serde_json::json;
 
 use super::{Report, setting, transfer};
-use crate::commands::text::{age, counted, list, or_dash, table};
+use crate::commands::text::{age, counted, list, or_dash, size, table};
 
 const SETTINGS: &str = "\
 Settings, with their defaults:
@@ -241,6 +242,9 @@ fn description(topic: &TopicDescription) -> String {
         let cleanings = table(["RANGE", "CLEANED TO", "RECORDS", "OBSTACLE"], topic.ranges.iter().filter_map(cleaning));
         ranges = format!("{ranges}\n{cleanings}");
     }
+    if tiering::is_on(&topic.settings, tiering::ENABLE) {
+        ranges += &format!("\n{}", table(["RANGE", "TIERED", "LOCAL", "TO UPLOAD"], topic.ranges.iter().map(tiers)));
+    }
     if topic.ranges.iter().any(|range| range.oldest_transaction.is_some()) {
         let open = table(["RANGE", "OLDEST OPEN TRANSACTION", "AGE"], topic.ranges.iter().filter_map(transaction));
         ranges = format!("{ranges}\n{open}");
@@ -266,6 +270,14 @@ fn cleaning(range: &RangeDescription) -> Option<[String; 4]> {
         or_dash(records),
         or_dash(cleaning.obstacle.as_ref()),
     ])
+}
+
+/// The sizes of a range's sealed segments that the object store has, that nodes have, and that only nodes have.
+fn tiers(range: &RangeDescription) -> [String; 4] {
+    let sum = |counts: fn(&SegmentDescription) -> bool| {
+        size(range.segments.iter().filter(|segment| counts(segment)).filter_map(|segment| segment.bytes).sum())
+    };
+    [range.range.to_string(), sum(|it| it.tiered), sum(|it| !it.replicas.is_empty()), sum(|it| !it.tiered)]
 }
 
 fn transaction(range: &RangeDescription) -> Option<[String; 3]> {

@@ -33,7 +33,7 @@ pub(super) struct Copy {
 
 /// By topic, range and offset.
 pub(super) fn list(store: &Store, metadata: &Metadata, me: NodeId) -> Vec<Copy> {
-    let sealed = metadata.ranges().flat_map(|range| &range.sealed);
+    let sealed = metadata.ranges().flat_map(|range| range.sealed.iter());
     let promised = sealed.filter(|sealed| sealed.holders.contains(&me)).map(|sealed| sealed.segment);
     let segments = BTreeSet::from_iter(promised.chain(store.segments_after(None, usize::MAX)));
     let mut copies = Vec::from_iter(segments.into_iter().filter_map(|segment| judge(store, metadata, me, segment)));

@@ -50,7 +50,7 @@ impl Inspect {
             ErrorKind::WouldBlock => anyhow!("a node is running in {dir:?}; stop it, or ask it with `rangelog topic`"),
             _ => anyhow!("cannot open {dir:?}: {error}; name a node's data directory"),
         })?;
-        let runtime = Runtime::real(NodeLabel(0), Arc::new(overlay));
+        let runtime = Runtime::real(NodeLabel(0), Arc::new(overlay), crate::Settings::default().objects()?);
         let outcome = self.examine(&runtime).await;
         runtime.stop().await;
         outcome

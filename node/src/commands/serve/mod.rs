@@ -22,6 +22,7 @@ pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
     settings.check()?;
     // Each run loads the secrets again. This first load stops a node with a bad file before it touches anything.
     Secrets::load(&settings.security)?;
+    let objects = settings.objects()?;
     let mut stop = process::prepare(tracing::Level::INFO, &settings)?;
     let mut listeners = Listeners::bind_tcp(&settings).await.map_err(Error::from)?;
     listeners.addresses.pin(&mut settings);
@@ -32,7 +33,7 @@ pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
     loop {
         let disk = Arc::new(Watched::new(directory.clone()));
         let began = Instant::now();
-        let runtime = Runtime::real(settings.node_id, disk.clone());
+        let runtime = Runtime::real(settings.node_id, disk.clone(), objects.clone());
         let outcome = one_run(&runtime, &settings, listeners, &mut stop).await;
         runtime.stop().await;
 

@@ -13,7 +13,7 @@ mod followers;
 mod segments;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -98,9 +98,15 @@ impl Context {
 pub(super) struct Pipeline {
     context: Context,
     accumulator: Accumulator<Request>,
-    ranges: FxHashMap<RangeId, ActiveSegment>,
+    ranges: FxHashMap<RangeId, Box<ActiveSegment>>,
     /// The ranges that a tick must look at, which leaves out idle ones.
     busy: FxHashSet<RangeId>,
+    /// When each of the others may be too old, or have producers to forget.
+    agenda: BTreeSet<(Instant, RangeId)>,
+    /// The ranges in which a replica may lack something that is committed.
+    behind: FxHashSet<RangeId>,
+    /// The ranges whose topics have had transactions.
+    transactional: FxHashSet<RangeId>,
     /// Every segment below this one has been heard of.
     next_segment: SegmentId,
     /// Requests from frontends whose metadata is ahead of ours.
@@ -128,6 +134,9 @@ impl Pipeline {
             accumulator: Accumulator::new(config),
             ranges: FxHashMap::default(),
             busy: FxHashSet::default(),
+            agenda: BTreeSet::new(),
+            behind: FxHashSet::default(),
+            transactional: FxHashSet::default(),
             next_segment: SegmentId::default(),
             early: VecDeque::new(),
             writing: VecDeque::new(),
@@ -184,13 +193,16 @@ impl Pipeline {
             Command::Produce(request) => self.accumulator.push(request),
             Command::Assign(assignments) => self.on_assignments(assignments, now),
             Command::Fenced(segments) => segments.into_iter().for_each(|segment| self.depose(segment, "it was fenced")),
-            Command::Lags(reply) => _ = reply.send(self.ranges.values().flat_map(ActiveSegment::lags).collect()),
+            Command::Lags(reply) => {
+                let lags =
+                    Vec::from_iter(self.behind.iter().filter_map(|it| self.ranges.get(it)).flat_map(|it| it.lags()));
+                self.behind = lags.iter().map(|lag| lag.segment.range).collect();
+                _ = reply.send(lags);
+            }
             Command::DescribeTransactions(request, reply) => _ = reply.send(self.describe_transactions(&request, now)),
             Command::OpenTransactions(reply) => {
-                let open = self
-                    .ranges
-                    .iter()
-                    .flat_map(|(&range, it)| it.open_transactions().map(move |open| (range, open.clone())));
+                let ranges = self.transactional.iter().map(|&range| (range, &self.ranges[&range]));
+                let open = ranges.flat_map(|(range, it)| it.open_transactions().map(move |open| (range, open.clone())));
                 _ = reply.send(open.collect());
             }
             Command::Recall(RecallRequest { ranges, producer }, reply) => {
@@ -281,14 +293,15 @@ impl Pipeline {
             // Published before any producer is answered, so that no probe can miss an acknowledged record.
             self.context.publish(segment.range, watermark);
             active.committer.answer_up_to(watermark, now);
+            self.behind.insert(segment.range);
         }
         self.seal_if_finished(segment.range, false);
     }
 }
 
 /// `None` if `segment` has ended here, as it may have by the time that an event names it.
-fn if_active(ranges: &mut FxHashMap<RangeId, ActiveSegment>, segment: SegmentRef) -> Option<&mut ActiveSegment> {
-    ranges.get_mut(&segment.range).filter(|active| active.segment() == segment)
+fn if_active(ranges: &mut FxHashMap<RangeId, Box<ActiveSegment>>, segment: SegmentRef) -> Option<&mut ActiveSegment> {
+    ranges.get_mut(&segment.range).map(Box::as_mut).filter(|active| active.segment() == segment)
 }
 
 fn not_primary(runtime: &Runtime) -> Error {

@@ -29,9 +29,13 @@ const MAX_STALL_WITHOUT_MAJORITY: Duration = Duration::from_millis(1500);
 const MAX_STALL: Duration = Duration::from_secs(10);
 /// Bounds the memory of reading predecessors when a failover brings thousands of ranges at once.
 const MAX_TABLES_BEING_REBUILT: usize = 32;
-/// Idle segments are checked for age, and requests for a full seal are repeated, once in this many ticks.
+/// Requests for a full seal are repeated once in this many ticks.
 const TICKS_PER_SWEEP: u64 = 5;
-const TICKS_PER_EXPIRY: u64 = 100;
+/// How often a table forgets its expired producers, for each `RANGES_PER_EXPIRY` that this node leads.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+const RANGES_PER_EXPIRY: usize = 4096;
+/// Many segments may come due together, and a tick looks at no more than this many.
+const LOOKS_PER_TICK: usize = 1024;
 
 impl Pipeline {
     pub(super) fn on_assignments(&mut self, assignments: Assignments, now: Instant) {
@@ -39,6 +43,11 @@ impl Pipeline {
         self.next_segment = assignments.next_segment;
         self.accumulator.put_back(std::mem::take(&mut self.early));
         for (range, assignment) in assignments.changes {
+            if assignment.as_ref().is_some_and(|it| it.has_transactions) {
+                self.transactional.insert(range);
+            } else {
+                self.transactional.remove(&range);
+            }
             match (self.ranges.get_mut(&range), assignment) {
                 (Some(active), Some(updated)) if active.segment() == updated.segment => active.assignment = updated,
                 (None, None) => continue,
@@ -55,6 +64,7 @@ impl Pipeline {
         let mut earlier = self.ranges.remove(&range);
         let parked = earlier.as_mut().map(|earlier| {
             earlier.depose("it was replaced");
+            earlier.next_look.into_iter().for_each(|at| _ = self.agenda.remove(&(at, range)));
             std::mem::take(&mut earlier.parked)
         });
         let Some(assignment) = assignment else {
@@ -62,7 +72,7 @@ impl Pipeline {
             self.context.pumps.forget(range);
             return refuse(parked.unwrap_or_default(), &not_primary(&self.context.runtime));
         };
-        let mut active = ActiveSegment::new(assignment, self.context.peers.me(), earlier.as_mut());
+        let mut active = ActiveSegment::new(assignment, self.context.peers.me(), earlier.as_deref_mut());
         let Assignment { segment, ref replicas, .. } = active.assignment;
         let published = Published { segment, replicas: replicas.clone(), watermark: active.watermark, appending: true };
         self.context.watermarks.published.insert(range, published);
@@ -73,12 +83,13 @@ impl Pipeline {
                 self.busy.insert(range);
             }
         }
-        self.ranges.insert(range, active);
+        self.ranges.insert(range, Box::new(active));
         self.accumulator.put_back(parked.unwrap_or_default());
     }
 
     /// Starts whatever a segment is due for: its roll, or the rebuilding of a table that requests wait for.
     pub(super) fn start_due_work(&mut self, range: RangeId, now: Instant) {
+        self.plan_next_look(range, now);
         let Some(active) = self.ranges.get_mut(&range).filter(|it| it.phase == Phase::Appending) else { return };
         if active.is_due_to_roll(now) {
             active.phase = Phase::Draining;
@@ -101,6 +112,20 @@ impl Pipeline {
             } else if !std::mem::replace(&mut active.awaits_rebuild, true) {
                 self.rebuild_queue.push_back(range);
             }
+        }
+    }
+
+    /// Puts a segment on the agenda, or further up it. One that is empty and has no producer table needs no look.
+    fn plan_next_look(&mut self, range: RangeId, now: Instant) {
+        let expiry_interval = EXPIRY_INTERVAL * self.ranges.len().div_ceil(RANGES_PER_EXPIRY) as u32;
+        let Some(active) = self.ranges.get_mut(&range) else { return };
+        let expiry = active.sequencer.producers.as_ref().map(|_| now + expiry_interval);
+        let roll = active.too_old_at().filter(|&at| at > now);
+        if let Some(at) =
+            expiry.into_iter().chain(roll).min().filter(|&at| active.next_look.is_none_or(|next| at < next))
+        {
+            active.next_look.replace(at).into_iter().for_each(|later| _ = self.agenda.remove(&(later, range)));
+            self.agenda.insert((at, range));
         }
     }
 
@@ -220,14 +245,16 @@ impl Pipeline {
         }
         if self.writing.front().is_some_and(|&left| now - left >= MAX_STALL) {
             refuse(self.accumulator.take_all(), &ErrorKind::Unavailable.error("the primary's disk does not answer"));
-            let segments: Vec<SegmentRef> = self.ranges.values().map(ActiveSegment::segment).collect();
+            let segments: Vec<SegmentRef> = self.ranges.values().map(|active| active.segment()).collect();
             segments.into_iter().for_each(|segment| self.depose(segment, "its own disk does not answer"));
         }
-        if sweep {
-            self.busy.extend(self.ranges.iter().filter(|(_, it)| it.is_due_to_roll(now)).map(|(&range, _)| range));
-        }
-        if self.ticks.is_multiple_of(TICKS_PER_EXPIRY) {
-            self.ranges.values_mut().flat_map(|it| &mut it.sequencer.producers).for_each(|table| table.expire(now));
+        for _ in 0..LOOKS_PER_TICK {
+            let Some(&(at, range)) = self.agenda.first().filter(|&&(at, _)| at <= now) else { break };
+            self.agenda.remove(&(at, range));
+            let active = self.ranges.get_mut(&range).expect("a segment leaves the agenda when it ends");
+            active.next_look = None;
+            active.sequencer.producers.iter_mut().for_each(|table| table.expire(now));
+            self.busy.insert(range);
         }
         for range in std::mem::take(&mut self.busy) {
             self.check_deadlines(range, sweep, now);

@@ -75,7 +75,7 @@ async fn far_more_than_the_journal_holds_goes_through_it_in_bounded_memory() {
     let config = StoreConfig { journal_bytes: 32 << 10, memory_bytes: 8 << 10, ..StoreConfig::small() };
     let mut node = Node::with(1, config).await;
     node.write(A, 0, 1000).await;
-    let held = |node: &Node| node.store.0.state.lock().copies[&A].recent.iter().map(|c| c.bytes.len()).sum::<usize>();
+    let held = |node: &Node| node.store.0.state.lock().copy(A).recent.iter().map(|c| c.bytes.len()).sum::<usize>();
     assert!(held(&node) <= 16 << 10, "{} bytes are held", held(&node));
     node.rest().await;
     assert_eq!(held(&node), 0);
@@ -166,7 +166,8 @@ async fn a_real_directory_keeps_what_was_acknowledged_even_if_the_journal_change
     let directory = tempfile::tempdir().unwrap();
     for (run, journal_bytes) in [(0, 64 << 10), (1, 8 << 10), (2, 4 << 20)] {
         let disk = rangelog_runtime::disk::Directory::lock(directory.path()).unwrap();
-        let runtime = Runtime::real(NodeLabel(1), Arc::new(disk));
+        let runtime =
+            Runtime::real(NodeLabel(1), Arc::new(disk), Arc::new(rangelog_runtime::simulation::SimObjects::new(0)));
         let store = Store::open(&runtime, StoreConfig { journal_bytes, ..StoreConfig::small() }).await.unwrap();
         assert_eq!(store.append(vec![append(A, run * 40, run * 40 + 40)]).await, [Ok(offset(run * 40 + 40))]);
         assert!(store.read(A, offset(0), offset(1), 1).await.unwrap() == frames(A, 0, 1));

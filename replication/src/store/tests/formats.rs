@@ -4,11 +4,12 @@ use super::*;
 use crate::{
     frame::{Label, LabelKind, fill_in_checksum},
     store::{
-        catalog::{Catalog, Suspicion},
+        catalog::{Catalog, OnBase, Suspicion},
         entry::{Entry, Extent},
         files::Change,
         index::Index,
         journal::Ring,
+        stored,
     },
 };
 
@@ -20,6 +21,8 @@ const TO: Boundary = Boundary { position: 70_004, offset: Offset(502) };
 const CATALOG: &str = "a7ea8784524c4341544c4f47010000003f00000001888e98a8c0e08081018080408020ffffffffff\
     ffffffff0100020101640064010000000003ac0264f4a204f60380a0abfef962010201d80401f0a2\
     04f403";
+const CATALOG_ON_BASE: &str = "";
+const BASE: &str = "";
 const ROUND: &str = "68ff053e010000000807060504030201000400000000000000040000000000003700000004000000\
     050003ac0264f0a204f403f4a204f603010103ac02640101f0a204f4030101016400000202026403\
     03ac0264f0a204f403f4a204f6030161626364";
@@ -47,7 +50,7 @@ fn catalog() -> Catalog {
         sealed: Some(Offset(600)),
         damage: Some(FROM),
     };
-    Catalog { replay: Some((RING, 4096)), suspicion, copies: vec![Summary::empty(A), full] }
+    Catalog { replay: Some((RING, 4096)), suspicion, copies: vec![Summary::empty(A), full], base: None }
 }
 
 fn entries() -> [Entry; 5] {
@@ -70,6 +73,24 @@ async fn the_catalog_keeps_its_bytes() {
     assert_eq!(Catalog::decode(&file), Ok(catalog()));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_catalog_with_a_base_keeps_its_bytes_and_overrules_the_base() {
+    let node = Node::new().await;
+    let files = &node.store.0.files;
+    let on_base = |generation| Catalog { base: Some(OnBase { generation, removed: vec![B] }), ..catalog() };
+    let other = SegmentRef { id: SegmentId(99), ..A };
+    let pieces = [[A, B], [SEGMENT, other]].map(|piece| catalog::encode_piece(piece.map(Summary::empty).into()));
+    catalog::save_base(files, &stored::Base { generation: 7, pieces: pieces.into() }).unwrap();
+    on_base(7).save(files).unwrap();
+
+    let read = |path: &str| node.machine.disk.inspect().read_whole(path).unwrap().unwrap();
+    assert_eq!([hex(&read(catalog::PATH)), hex(&read("catalog.1"))], [CATALOG_ON_BASE, BASE].map(|it| it.repeat(2)));
+    let copies = Catalog::decode(&read(catalog::PATH)).unwrap().all_copies(files).unwrap().unwrap();
+    let expected = catalog().copies.into_iter().chain([Summary::empty(other)]).map(|copy| (copy.segment, copy));
+    assert_eq!(copies, expected.collect());
+    assert_eq!(on_base(9).all_copies(files).unwrap(), None, "a base of another generation is as good as lost");
+}
+
 #[test]
 fn a_round_and_its_stamp_keep_their_bytes() {
     let round = RING.round(1024, &entries(), [&Bytes::from("abcd")].into_iter());
@@ -84,7 +105,7 @@ fn an_index_keeps_its_bytes() {
     index.extend(&Slice::longest(SEGMENT, Boundary::start(SEGMENT), &frames(SEGMENT, 0, 70)));
     let file = index.encode();
     assert_eq!(hex(&file), INDEX);
-    assert_eq!(Index::decode(SEGMENT, &file).unwrap().encode(), file);
+    assert_eq!(Index::decode(&file).unwrap().encode(), file);
 }
 
 #[test]
@@ -99,7 +120,7 @@ fn the_index_of_a_labelled_segment_keeps_its_bytes() {
     index.extend(&Slice::longest(SEGMENT, Boundary::start(SEGMENT), &frames.freeze()));
     let file = index.encode();
     assert_eq!(hex(&file), LABELLED_INDEX);
-    assert_eq!(Index::decode(SEGMENT, &file).unwrap().partitions, index.partitions);
+    assert_eq!(Index::decode(&file).unwrap().partitions, index.partitions);
 }
 
 #[tokio::test(start_paused = true)]

@@ -73,8 +73,9 @@ async fn indexes_stay_within_their_limit() {
     for id in 10..110 {
         node.assert_holds(segment(id), 1, 2).await;
     }
-    let state = node.store.0.state.lock();
-    let memory: usize = state.copies.values().filter_map(|copy| copy.index.as_ref()).map(|index| index.memory()).sum();
+    let mut state = node.store.0.state.lock();
+    let memory: usize =
+        state.copies.awake_mut(..).filter_map(|copy| copy.index.as_ref()).map(|index| index.memory()).sum();
     assert!(memory <= 2 * node.store.0.config.index_bytes, "{memory} bytes");
 }
 

@@ -8,6 +8,7 @@ mod departure;
 mod members;
 mod moves;
 mod plan;
+mod tiering;
 mod transactions;
 mod upgrade;
 mod weather;
@@ -21,6 +22,7 @@ use std::{
 pub use plan::Plan;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_protocol::FormatLevel;
+use rangelog_runtime::simulation::ObjectFaults;
 use rustc_hash::FxHasher;
 
 use self::{departure::Departure, plan::Only, weather::Weather};
@@ -106,6 +108,10 @@ impl Storm {
                 self.finish_upgrade();
             }
             self.change_a_release();
+            if self.plan.has_tiering() {
+                self.tier_topics();
+                self.upset_the_store();
+            }
             self.pause();
             if self.plan.damages && self.random.random_ratio(1, 5) {
                 self.damage();
@@ -117,6 +123,7 @@ impl Storm {
             }
         }
         self.pause();
+        self.sim.objects().set_faults(ObjectFaults::default());
         self.calm();
         let verdict = if self.plan.reckless {
             self.pass(Duration::from_secs(4));
@@ -142,6 +149,9 @@ impl Storm {
         let commits = commits.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         if !self.plan.reckless && (self.plan.has_compacted() || self.plan.merges_soon()) {
             self.sim.run_until_tidy().map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        }
+        if !self.plan.reckless && self.plan.has_tiering() {
+            self.sim.run_until_tiered().map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         }
 
         let mut digest = FxHasher::default();

@@ -154,6 +154,11 @@ impl Plan {
         self.seed % 13 % 3 == 2 || self.only.is_some() && self.seed.is_multiple_of(2)
     }
 
+    /// Whether all topics are tiered, in an object store that has faults too.
+    pub fn has_tiering(&self) -> bool {
+        self.only.is_none() && self.seed % 17 % 3 == 1
+    }
+
     /// Whether ranges are reassigned between the faults.
     pub fn has_moves(&self) -> bool {
         self.seed % 4 == 1
@@ -180,6 +185,8 @@ impl Plan {
                 settings.store.bypass_bytes = bypass_bytes;
                 settings.broker.accumulate.interval = accumulate;
                 settings.broker.cleaner = cleaner.clone();
+                settings.broker.tier_cache_bytes = 1 << 20;
+                settings.cluster.object_delete_delay = Duration::from_secs(3);
                 settings.cluster.repair_grace = repair_grace;
                 settings.cluster.snapshot_entries = snapshot_entries;
             })
@@ -228,8 +235,9 @@ impl fmt::Display for Plan {
         let compacted = if self.has_compacted() { "a compacted topic, " } else { "" };
         let transactions = if self.has_transactions() { "transactions, " } else { "" };
         let moves = if self.has_moves() { "reassignments, " } else { "" };
+        let tiering = if self.has_tiering() { "tiering, " } else { "" };
         let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
         write!(f, "{nodes} nodes, {replicas} replicas, {consumers}{keyed}{kafka}{compacted}{merges}")?;
-        write!(f, "{transactions}{moves}{upgrade}{damage}, {faults:?}")
+        write!(f, "{transactions}{moves}{tiering}{upgrade}{damage}, {faults:?}")
     }
 }
