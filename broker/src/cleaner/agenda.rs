@@ -12,7 +12,7 @@ use rangelog_protocol::Offset;
 use rangelog_runtime::Backoff;
 use tokio::{task::consume_budget, time::Instant};
 
-use super::plan::{is_small, to_merge};
+use super::plan::{is_small, least_merge};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
@@ -120,13 +120,13 @@ impl Agenda {
             // Clean segments may be merged where dirty ones may not, and a pass need not change them.
             let was_cleaned_to = before.range(id).map(|range| range.cleaning().cleaned_to).unwrap_or_default();
             let cleaned = range.sealed.before(range.cleaning().cleaned_to).take_while(|it| it.end > was_cleaned_to);
-            // One segment stands for all that it could be merged with. One that has too few is taken up with the next.
+            // One segment stands for its small neighbours. One that has too few is taken up with the next.
             let mut covered = Offset(0)..Offset(0);
             for small in changed.chain(cleaned).filter(|sealed| is_small(&topic.settings, sealed)) {
                 if !covered.contains(&small.segment.base)
-                    && let [first, .., last] = to_merge(range, &topic.settings, small)[..]
+                    && let Some(offsets) = least_merge(range, &topic.settings, small)
                 {
-                    covered = first.segment.base..last.end;
+                    covered = offsets;
                     self.small_segments.add(small.segment, now + self.merge_delay);
                 }
             }

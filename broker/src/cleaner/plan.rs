@@ -131,6 +131,19 @@ pub(super) fn to_merge<'a>(
     if chosen.len() >= MIN_MERGED { chosen.to_vec() } else { Vec::new() }
 }
 
+/// The offsets of the fewest segments around `anchor` that could be merged, if it has enough small neighbours.
+pub(super) fn least_merge(
+    range: &Range,
+    settings: &TopicSettings,
+    anchor: &SealedSegment,
+) -> Option<std::ops::Range<Offset>> {
+    let mut window = Window::of(range, settings, anchor);
+    let mut take = |sealed: &&SealedSegment| window.count < MIN_MERGED && window.take(sealed);
+    range.sealed.after(|sealed| sealed.end <= anchor.end).take_while(&mut take).for_each(drop);
+    range.sealed.before(anchor.segment.base).take_while(&mut take).for_each(drop);
+    (window.count == MIN_MERGED).then_some(window.offsets)
+}
+
 /// Whether a segment is small enough to be merged with others.
 pub(super) fn is_small(settings: &TopicSettings, sealed: &SealedSegment) -> bool {
     sealed.bytes <= size_limit(settings, sealed).min(MAX_MERGED_BYTES) / 2

@@ -138,7 +138,11 @@ impl Tier {
         let bytes = (extent.end - extent.start) as usize;
         let fetch = self.0.blocks.fetch(key, bytes, || self.clone().load_block(object.tiered.clone(), number));
         if reads_on && let Some(lead) = was_ahead {
-            self.fetch_ahead(object.tiered.clone(), number, (2 * lead).clamp(1, MAX_BLOCKS_AHEAD));
+            // A long span leaves the next blocks empty. Nobody will ask for those, so they must not keep their room.
+            let is_empty = |&it: &u64| it * self.0.block_bytes < extent.end && self.extent(&object.index, it).is_empty();
+            let emptied = (number + 1..).take_while(is_empty).inspect(|&it| self.0.blocks.remove(&(key.0, it)));
+            let last = emptied.last().unwrap_or(number);
+            self.fetch_ahead(object.tiered.clone(), last, (2 * lead).clamp(1, MAX_BLOCKS_AHEAD));
         }
         Ok((extent.start, self.wait_for(fetch).await?))
     }

@@ -88,9 +88,10 @@ function transaction({ id, age_ms }) {
 
 function segments(range) {
   const replica = ({ node, sound }) => (sound ? chip(node) : el(sound == null ? "span.chip.faint" : "span.chip.lacking", node ?? "?"));
-  const segment = ({ base, end, bytes, records, active, replicas }) => {
+  const segment = ({ base, end, bytes, records, active, tiered, replicas }) => {
     const title = `Offsets ${whole(base)} to ${whole(end)}, ${active ? "active" : `sealed, ${size(bytes)}, ${counted(records, "record")}`}`;
-    const box = el(active ? "span.segment.active" : "span.segment", { title }, replicas.map(replica));
+    const object = tiered && el("span.chip.faint", { title: "In the object store" }, "tiered");
+    const box = el(active ? "span.segment.active" : "span.segment", { title }, replicas.map(replica), object);
     box.style.flexGrow = Math.max(1, records ?? end - base);
     return box;
   };

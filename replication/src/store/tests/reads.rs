@@ -67,9 +67,10 @@ async fn tables_and_times_are_found_across_spans() {
 
 #[tokio::test(start_paused = true)]
 async fn indexes_stay_within_their_limit() {
-    let node = Node::new().await;
+    let mut node = Node::new().await;
     node.store.append((10..110).map(|id| append(segment(id), 0, 2)).collect()).await;
     node.rest().await;
+    node.restart().await;
     for id in 10..110 {
         node.assert_holds(segment(id), 1, 2).await;
     }
