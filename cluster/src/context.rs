@@ -1,7 +1,7 @@
 //! What every part of a node's control plane shares, and how any of them reaches the leader.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
@@ -61,7 +61,7 @@ pub(crate) struct Context {
     /// The tickets of the uploads that this run is working on.
     pub upload_tickets: Mutex<BTreeSet<u64>>,
     /// The runs of other nodes that have been shown to have this node's object store. It is held during a check.
-    pub store_sharers: tokio::sync::Mutex<BTreeSet<(NodeId, RunId)>>,
+    pub store_sharers: tokio::sync::Mutex<BTreeMap<NodeId, (RunId, String)>>,
     ailments: tokio::sync::Mutex<AilmentCounter>,
 }
 

@@ -17,7 +17,7 @@ use crate::{
     hung_disk,
     metadata::FormerMember,
     raft::{Consensus, Leadership},
-    tier::uploads,
+    tier::{sharing, uploads},
     witness::Progress,
 };
 
@@ -33,6 +33,7 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
     runtime.spawn("raft supervisor", async move { node.runtime.fail(raft.supervise(&node.leadership).await) });
     runtime.spawn("election watcher", hasten_elections(context.clone(), consensus.clone()));
     runtime.spawn("member watcher", follow_members(context.clone()));
+    runtime.spawn("object store check", sharing::report_foreign_store(context.clone()));
     runtime.spawn("upload janitor", uploads::abandon_ended(context.clone()));
     runtime.spawn("replication gauge", gauge_under_replication(context.clone()));
 }

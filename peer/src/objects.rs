@@ -2,6 +2,8 @@
 
 use rangelog_protocol::{ClusterId, id};
 
+use crate::messages::control::StoredKind;
+
 id!(
     /// Unique in the cluster and never reused (S1). Each attempt to store an object has its own.
     ObjectId(u64), "{:016x}"
@@ -14,6 +16,8 @@ pub enum ObjectKind {
     Segment,
     /// A topic's settings and tiered segments, for a restore.
     Manifest,
+    /// A few bytes, by which a node knows that its store is the one with the cluster's objects.
+    Landmark,
 }
 
 impl ObjectKind {
@@ -22,12 +26,33 @@ impl ObjectKind {
         match self {
             Self::Segment => format!("{cluster}/segments"),
             Self::Manifest => format!("{cluster}/manifests"),
+            Self::Landmark => format!("{cluster}/landmarks"),
         }
     }
 
     /// The name of an object of this kind.
     pub fn name(self, cluster: ClusterId, object: ObjectId) -> String {
         format!("{}/{object}", self.directory(cluster))
+    }
+}
+
+impl From<ObjectKind> for StoredKind {
+    fn from(kind: ObjectKind) -> Self {
+        match kind {
+            ObjectKind::Segment => Self::Segment,
+            ObjectKind::Manifest => Self::Manifest,
+            ObjectKind::Landmark => Self::Landmark,
+        }
+    }
+}
+
+impl From<StoredKind> for ObjectKind {
+    fn from(kind: StoredKind) -> Self {
+        match kind {
+            StoredKind::Segment => Self::Segment,
+            StoredKind::Manifest => Self::Manifest,
+            StoredKind::Landmark => Self::Landmark,
+        }
     }
 }
 

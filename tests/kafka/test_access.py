@@ -251,6 +251,8 @@ GRPC = {
     "GetClusterStatus": (USER, rpc()),
     "Decommission": (ADMINISTRATORS, rpc(lambda _: {"node": 1}, fails="CONFLICT")),
     "Recover": (ADMINISTRATORS, rpc(lambda _: {"lost_nodes": [1]}, fails="CONFLICT")),
+    "ListRestorable": (ADMINISTRATORS, rpc()),
+    "RestoreTopic": (ADMINISTRATORS, rpc(lambda _: {"manifest": "1/manifests/1"}, fails="DAMAGED")),
     "AddUser": (ADMINISTRATORS, rpc(lambda it: {"user": it.missing, "password": "long enough"})),
     "ListUsers": (ADMINISTRATORS, rpc(shows="user")),
     "ChangePassword": (ADMINISTRATORS, rpc(lambda it: {"user": it.user, "password": "long enough"})),

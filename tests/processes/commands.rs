@@ -33,7 +33,8 @@ fn a_topic_is_created_altered_trimmed_and_deleted() {
     let described = cli.json("topic describe orders").unwrap();
     assert_eq!((&described["elastic"], &described["settings"]["retention.ms"]), (&json!(false), &json!("1h")));
     let added = json!({"range": 1, "state": "active", "primary": 1, "start": 0, "end": 0, "stable": 0,
-        "segments": [{"base": 0, "end": 0, "state": "active", "replicas": [1], "bytes": null, "records": 0}]});
+        "segments": [{"base": 0, "end": 0, "state": "active", "replicas": [1], "bytes": null, "records": 0,
+            "tiered": false}]});
     assert_eq!((&described["ranges"][0]["start"], &described["ranges"][1]), (&json!(1), &added));
     let listed = cli.run("topic list").success();
     assert_eq!(listed, "TOPIC   RANGES  REPLICAS  KIND\norders  2       1         partitioned\n");

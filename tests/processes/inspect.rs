@@ -38,13 +38,13 @@ fn what_a_killed_node_acknowledged_is_dumped_and_nothing_is_changed() {
 fn damage_to_any_kind_of_file_is_found_and_named() {
     let mut cluster = Cluster::start(1);
     let dir = cluster.data_dir(1);
-    cluster.cli().feed("produce orders", "a\nb\n").success();
+    cluster.cli().feed("produce orders", "a\n").success();
     // A start empties the journal into the segment files.
     cluster.terminate(1).success();
     cluster.start_nodes([1]);
     cluster.terminate(1).success();
     let report: Value = inspect(&dir, "--json").success().parse().unwrap();
-    assert_eq!((&report["copies"][0]["topic"], &report["copies"][0]["end"]), (&"orders".into(), &2.into()));
+    assert_eq!((&report["copies"][0]["topic"], &report["copies"][0]["end"]), (&"orders".into(), &1.into()));
     let segment = format!("segments/{}", report["copies"][0]["file"].as_str().unwrap());
 
     for (file, words) in [(&*segment, "damaged at offset 0"), ("raft/log", "raft/log"), ("identity", "identity")] {

@@ -17,9 +17,9 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::OptionFuture};
-use rangelog_cluster::{Cluster, Metadata, Range};
+use rangelog_cluster::{Cluster, Metadata, Range, Topic};
 use rangelog_peer::{RangeId, SegmentRef};
-use rangelog_protocol::{Error, Offset};
+use rangelog_protocol::{Error, Offset, Result};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{Instant, sleep};
@@ -129,9 +129,10 @@ impl Cleaner {
             true => self.stable_offset(&metadata, range).await,
             false => range.sealed_end(),
         };
-        // A record may displace only once it is tiered itself, or a restore could have neither of the two.
-        let untiered = topic.settings.tiering.filter(|it| it.uploads).and_then(|_| range.first_untiered());
-        let stable = untiered.map_or(stable, |untiered| stable.min(untiered.segment.base));
+        let stable = match self.restorable_end(&metadata, topic, range).await {
+            Ok(end) => stable.min(end),
+            Err(error) => return self.on_failed(&topic.name, range, &error).await,
+        };
         let now_ms = self.agenda.clock_ms(Instant::now());
         let outcome = match plan::due(&metadata, range, &topic.settings, stable, now_ms) {
             Due::Now(pass) => self.replacer.clean(topic, range, pass, self.config.memory_bytes).await,
@@ -160,6 +161,16 @@ impl Cleaner {
             prober.probe(metadata, [range.id].into_iter(), false).next().await;
         }
         known()
+    }
+
+    /// A record may displace others only if a restore would bring it back committed, or that could have none of them.
+    async fn restorable_end(&self, metadata: &Metadata, topic: &Topic, range: &Range) -> Result<Offset> {
+        let is_tiered = topic.settings.tiering.is_some_and(|tiering| tiering.uploads || range.sealed.tiered() > 0);
+        match is_tiered && topic.settings.compaction.is_some() {
+            false => Ok(range.sealed_end()),
+            true if topic.has_transactions => self.replacer.prober.index.tiered_stable(metadata, range).await,
+            true => Ok(range.tiered_end()),
+        }
     }
 
     async fn on_failed(&mut self, topic: &str, range: &Range, error: &Error) {

@@ -23,6 +23,7 @@ pub(crate) fn finder(cluster: Cluster) -> FindTiered {
         Some(TieredSegment {
             object,
             name: metadata.object_name(ObjectKind::Segment, object.id),
+            landmark: metadata.landmark(),
             is_released: sealed.is_released(),
             next: range.sealed.first_beyond(sealed.end).map(|next| next.segment),
         })

@@ -23,7 +23,7 @@ use rangelog_peer::{
     HighWatermark, OpenTransaction, Peers, RangeId, SegmentRef,
     messages::{KnownProducer, SegmentTransactionsRequest},
 };
-use rangelog_protocol::{Error, ErrorKind, Result};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 use rangelog_replication::Primary;
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::{sync::Notify, time::sleep};
@@ -156,6 +156,22 @@ impl TransactionIndex {
             self.has_held.notify_one();
         }
         Ok(watermark)
+    }
+
+    /// A range's stable offset as a restore would find it, with only the segments that are tiered.
+    pub async fn tiered_stable(&self, metadata: &Metadata, range: &Range) -> Result<Offset> {
+        let mut stable = range.tiered_end();
+        let Some(last) = range.sealed.before(stable).next() else { return Ok(stable) };
+        'open: for open in self.summary_of_sealed(metadata, last).await?.open.values() {
+            for later in segments_after(metadata, range, last, open.writer.partition) {
+                let Later::Sealed(tiered @ SealedSegment { object: Some(_), .. }) = later else { break };
+                if self.summary_of_sealed(metadata, tiered).await?.outcome_of(open) != Outcome::Open {
+                    continue 'open;
+                }
+            }
+            stable = stable.min(open.range_first);
+        }
+        Ok(stable)
     }
 
     /// Asks the primary of `active`. The horizon has the answer's commit point by the time that this returns.

@@ -1,7 +1,7 @@
 //! Uploads and restores.
 
 use rangelog_peer::{ObjectKind, SegmentObject, SegmentRef, messages::control::range_command::Change};
-use rangelog_protocol::{ErrorKind, Result};
+use rangelog_protocol::Result;
 
 use super::Cluster;
 use crate::{
@@ -13,10 +13,8 @@ impl Cluster {
     /// Names an object for a sealed segment, and records that this run may store it (S1).
     pub async fn begin_upload(&self) -> Result<Uploads> {
         // Local copies go only once all nodes are known to share the store, so mere doubt need not hold up an upload.
-        match sharing::check(&self.context).await {
-            Err(error) if error.kind() == ErrorKind::Conflict => Err(error),
-            _ => Uploads::begin(&self.context, ObjectKind::Segment, 1).await,
-        }
+        sharing::check_writer(&self.context).await?;
+        Uploads::begin(&self.context, ObjectKind::Segment, 1).await
     }
 
     /// Records that an upload has been verified. It is no error if the segment has gone meanwhile.

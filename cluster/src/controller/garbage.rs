@@ -32,6 +32,9 @@ pub(super) async fn run(controller: &Controller) {
         let orphans = uploads.filter(|upload| metadata.member(upload.node).is_none_or(|it| it.run != upload.run));
         controller.propose(Vec::from_iter(abandon(orphans.map(|upload| upload.id)))).await;
 
+        let lone = metadata.lone_landmark().map(|landmark| tier_command(Change::DiscardLandmark(landmark.0)));
+        controller.propose(Vec::from_iter(lone)).await;
+
         let cutoff_ms = controller.now_ms(&metadata).map_or(i64::MIN, |now_ms| now_ms - delay_ms);
         let due = Vec::from_iter(metadata.garbage_before(cutoff_ms).take(OBJECTS_PER_COMMAND));
         let outcome = delete(controller, &metadata, &due).await;
@@ -49,7 +52,7 @@ async fn delete(controller: &Controller, metadata: &Metadata, due: &[&Garbage]) 
         return Ok(());
     }
     // A deletion from the wrong store would succeed.
-    sharing::check(&controller.context).await?;
+    sharing::check_own(&controller.context, metadata.landmark().as_deref()).await?;
     let mut deleted = GarbageList::default();
     let mut outcome = Ok(());
     // One that cannot be deleted holds up no other. Only a piece that fails altogether shows that the store is down.

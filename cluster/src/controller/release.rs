@@ -104,6 +104,8 @@ async fn check(controller: &Controller, metadata: &Metadata, range: &Range, seal
     let name = metadata.object_name(ObjectKind::Segment, object.id);
     let change = match controller.context.runtime.objects().size_of(&name).await {
         Ok(size) if size == object.size() => Change::Release(object.id.0),
+        // Whatever is left of the object is all that there is.
+        Ok(_) | Err(ObjectError::Missing(_)) if metadata.copies_of(sealed) == 0 => Change::Release(object.id.0),
         Ok(_) | Err(ObjectError::Missing(_)) => {
             tracing::error!(object = name, "an object is missing or has the wrong size; it will be uploaded again");
             Change::Untier(object.id.0)

@@ -159,6 +159,11 @@ impl Range {
         untiered.take(self.sealed.len() - self.sealed.tiered()).filter(|sealed| sealed.end > self.start).last()
     }
 
+    /// Every sealed segment below this offset is tiered.
+    pub fn tiered_end(&self) -> Offset {
+        self.first_untiered().map_or(self.sealed_end(), |untiered| untiered.segment.base)
+    }
+
     /// Its newest segment with records that only the object store has.
     pub fn last_released(&self) -> Option<&SealedSegment> {
         let mut released = self.sealed.iter().rev().filter(|sealed| sealed.is_released()).take(self.sealed.released());

@@ -1,15 +1,17 @@
 //! Keeps account of everything that the cluster has put, or may have put, into the object store.
 //!
 //! Invariant (S1, S2): from before its first byte is sent until it has been deleted, an object is in exactly one place
-//! here. It begins as an **upload**. It then becomes a segment's object or a topic's manifest, unless it is abandoned,
-//! and it ends as **garbage**. Each step is one command, so no crash can leave an object that nobody knows of.
+//! here. It begins as an **upload**. It then becomes a segment's object, a topic's manifest or the store's landmark, unless
+//! it is abandoned, and it ends as **garbage**. Each step is one command, so no crash can leave an object that nobody knows of.
 
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use rangelog_peer::{
     NodeId, Nodes, ObjectId, ObjectKind, RunId, SegmentId, SegmentObject,
-    messages::control::{self as stored, BeginUploads, Command, TierCommand, command::Kind, tier_command::Change},
+    messages::control::{
+        self as stored, BeginUploads, Command, StoredKind, TierCommand, command::Kind, tier_command::Change,
+    },
 };
 use rangelog_protocol::{Result, TopicId};
 
@@ -23,6 +25,7 @@ pub(super) struct Objects {
     manifests: OrdMap<TopicId, ObjectId>,
     /// The topics whose manifests are out of date. One with this id or a higher one has been made since.
     outdated: OrdMap<TopicId, ObjectId>,
+    landmark: Option<ObjectId>,
 }
 
 /// An object that one run of one node may be writing.
@@ -90,9 +93,16 @@ impl Metadata {
         self.objects.outdated.keys().copied()
     }
 
-    /// Some object that the store should have, if there is a tiered topic.
-    pub(crate) fn any_manifest(&self) -> Option<String> {
-        self.objects.manifests.values().next().map(|&manifest| self.object_name(ObjectKind::Manifest, manifest))
+    /// The name of the object that marks the cluster's store. It is the first to be stored, and the last to go.
+    pub fn landmark(&self) -> Option<String> {
+        self.objects.landmark.map(|landmark| self.object_name(ObjectKind::Landmark, landmark))
+    }
+
+    /// The landmark, if the store has nothing else and no topic is tiered.
+    pub(crate) fn lone_landmark(&self) -> Option<ObjectId> {
+        let Objects { uploads, garbage, manifests, outdated, landmark } = &self.objects;
+        let is_idle = uploads.is_empty() && garbage.is_empty() && manifests.is_empty() && outdated.is_empty();
+        landmark.filter(|_| is_idle && self.ranges().all(|range| range.sealed.tiered() == 0))
     }
 
     pub(super) fn change_tier(&mut self, command: &TierCommand) -> Result<()> {
@@ -120,6 +130,17 @@ impl Metadata {
                 self.record_manifest(TopicId(manifest.topic), ObjectId(manifest.object))
             }
             Change::Restore(restore) => self.restore(restore)?,
+            &Change::RecordLandmark(landmark) => {
+                if self.objects.landmark.is_none() && self.adopt_upload(ObjectId(landmark)) {
+                    self.objects.landmark = Some(ObjectId(landmark));
+                }
+            }
+            &Change::DiscardLandmark(landmark) => {
+                if self.lone_landmark() == Some(ObjectId(landmark)) {
+                    self.objects.landmark = None;
+                    self.discard(self.garbage(ObjectKind::Landmark, ObjectId(landmark)));
+                }
+            }
         }
         Ok(())
     }
@@ -149,8 +170,11 @@ impl Metadata {
         }
     }
 
+    /// A tiered topic's segment keeps its object unless a node could upload another.
     pub(super) fn untier(&mut self, range: &mut Range, segment: SegmentId, object: ObjectId) {
-        if let Some(sealed) = range.sealed_segment(segment).filter(|_| has_both(range, segment, object)) {
+        if let Some(sealed) = range.sealed_segment(segment).filter(|_| has_both(range, segment, object))
+            && (self.copies_of(sealed) > 0 || !self.is_tiered(range.topic))
+        {
             self.discard_object_of(range.topic, sealed);
             self.edit_sealed(range, segment, |sealed| sealed.object = None);
         }
@@ -224,6 +248,7 @@ impl Objects {
             garbage: self.garbage.values().map(Into::into).collect(),
             manifests: pairs(&self.manifests),
             outdated: pairs(&self.outdated),
+            landmark: self.landmark.map(|landmark| landmark.0),
             ..stored::State::default()
         }
     }
@@ -234,6 +259,7 @@ impl Objects {
             garbage: state.garbage.iter().map(Garbage::from).map(|it| ((it.since_ms, it.id), it)).collect(),
             manifests: state.manifests.iter().map(unpair).collect(),
             outdated: state.outdated.iter().map(unpair).collect(),
+            landmark: state.landmark.map(ObjectId),
         }
     }
 }
@@ -246,15 +272,11 @@ fn unpair(stored: &stored::TopicManifest) -> (TopicId, ObjectId) {
     (TopicId(stored.topic), ObjectId(stored.object))
 }
 
-fn kind(is_manifest: bool) -> ObjectKind {
-    if is_manifest { ObjectKind::Manifest } else { ObjectKind::Segment }
-}
-
 impl From<&Upload> for stored::Upload {
     fn from(upload: &Upload) -> Self {
         Self {
             object: upload.id.0,
-            is_manifest: upload.kind == ObjectKind::Manifest,
+            kind: StoredKind::from(upload.kind).into(),
             node: upload.node.0,
             run: upload.run.0,
             ticket: upload.ticket,
@@ -267,7 +289,7 @@ impl From<&stored::Upload> for Upload {
     fn from(stored: &stored::Upload) -> Self {
         Self {
             id: ObjectId(stored.object),
-            kind: kind(stored.is_manifest),
+            kind: stored.kind().into(),
             node: NodeId(stored.node),
             run: RunId(stored.run),
             ticket: stored.ticket,
@@ -281,7 +303,7 @@ impl From<&Garbage> for stored::Garbage {
         Self {
             object: garbage.id.0,
             since_ms: garbage.since_ms,
-            is_manifest: garbage.kind == ObjectKind::Manifest,
+            kind: StoredKind::from(garbage.kind).into(),
             multipart: garbage.multipart.clone(),
             listed_before: garbage.listed_before.map(pair),
         }
@@ -292,7 +314,7 @@ impl From<&stored::Garbage> for Garbage {
     fn from(stored: &stored::Garbage) -> Self {
         Self {
             id: ObjectId(stored.object),
-            kind: kind(stored.is_manifest),
+            kind: stored.kind().into(),
             since_ms: stored.since_ms,
             multipart: stored.multipart.clone(),
             listed_before: stored.listed_before.as_ref().map(unpair),

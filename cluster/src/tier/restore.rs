@@ -12,7 +12,7 @@ use rangelog_peer::{
     messages::control::{self as stored, Command, Manifest, Restore, tier_command::Change},
 };
 use rangelog_protocol::{ClusterId, ErrorKind, FormatLevel, Offset, Result};
-use rangelog_runtime::objects::{ObjectError, ObjectStore};
+use rangelog_runtime::objects::{ObjectError, ObjectStore, has_object};
 
 use super::{REQUESTS_AT_ONCE, Uploads, manifest, sharing};
 use crate::{
@@ -95,7 +95,8 @@ pub(crate) async fn list(context: &Context) -> Result<Restorables> {
     let mut problems = Vec::new();
     while let Some(outcome) = described.next().await {
         match outcome {
-            Ok(found) => _ = newest.insert((found.cluster, found.topic.clone()), found),
+            Ok(None) => {}
+            Ok(Some(found)) => _ = newest.insert((found.cluster, found.topic.clone()), found),
             Err(error) if error.kind().is_transient() => return Err(error),
             Err(error) => problems.push(error.message().to_owned()),
         }
@@ -103,11 +104,15 @@ pub(crate) async fn list(context: &Context) -> Result<Restorables> {
     Ok(Restorables { topics: newest.into_values().collect(), problems })
 }
 
-async fn describe(store: &dyn ObjectStore, name: String) -> Result<Restorable> {
-    let Manifest { cluster, wall_ms, topic, .. } = manifest::read(store, &name).await?;
+/// `None` if the manifest has been deleted since it was listed, as a running cluster does with its old ones.
+async fn describe(store: &dyn ObjectStore, name: String) -> Result<Option<Restorable>> {
+    let Manifest { cluster, wall_ms, topic, .. } = match manifest::read(store, &name).await {
+        Err(_) if !has_object(store, &name).await? => return Ok(None),
+        read => read?,
+    };
     let topic = topic.unwrap_or_default();
     let bytes = ranges_of(&topic)?.iter().flat_map(|range| &range.sealed).map(|sealed| sealed.bytes).sum();
-    Ok(Restorable { cluster: ClusterId(cluster), topic: topic.name, bytes, written_ms: wall_ms, manifest: name })
+    Ok(Some(Restorable { cluster: ClusterId(cluster), topic: topic.name, bytes, written_ms: wall_ms, manifest: name }))
 }
 
 pub(crate) async fn restore(context: &Arc<Context>, request: Restoration) -> Result<Restored> {

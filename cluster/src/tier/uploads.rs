@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use rangelog_peer::{
     ObjectId, ObjectKind,
-    messages::control::{BeginUploads, Command, NoteMultipart, ObjectIds, Upload, tier_command::Change},
+    messages::control::{BeginUploads, Command, NoteMultipart, ObjectIds, StoredKind, Upload, tier_command::Change},
 };
 use rangelog_protocol::{ErrorKind, Result};
 use tokio::time::sleep;
@@ -30,7 +30,7 @@ impl Uploads {
         let mut uploads = Self { context: context.clone(), ticket, objects: Vec::new() };
         let unused = context.metadata().next_object_id();
         let upload = Upload {
-            is_manifest: kind == ObjectKind::Manifest,
+            kind: StoredKind::from(kind).into(),
             node: context.me().0,
             run: context.run().0,
             ticket,

@@ -124,6 +124,12 @@ impl Settings {
                 "tier.endpoint names a server, so tier.url must name its bucket as s3://BUCKET/PREFIX",
             ));
         }
+        // Making it would hide a misspelt name, or a mount that has failed.
+        if let Some(Location::Directory(path)) = &self.tier_url
+            && !path.is_dir()
+        {
+            return Err(invalid(format!("tier.url names {path:?}, which is no directory; make it, or mount it")));
+        }
         objects::open(&location, self.tier_endpoint.as_ref())
     }
 

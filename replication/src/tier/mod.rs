@@ -21,7 +21,10 @@ use std::{
 use bytes::Bytes;
 use rangelog_peer::{ObjectId, SegmentObject, SegmentRef};
 use rangelog_protocol::{Error, ErrorKind, Result, checksum};
-use rangelog_runtime::{Runtime, WarningLimiter, objects::ObjectError};
+use rangelog_runtime::{
+    Runtime, WarningLimiter,
+    objects::{ObjectError, foreign_store, has_object},
+};
 use tokio::{
     sync::Semaphore,
     time::{sleep, timeout},
@@ -49,6 +52,8 @@ pub struct TieredSegment {
     pub object: SegmentObject,
     /// That object's name.
     pub name: String,
+    /// The name of an object that only the cluster's own store has.
+    pub landmark: Option<String>,
     /// No node has a copy any more.
     pub is_released: bool,
     /// The segment that follows it in its range.
@@ -139,7 +144,8 @@ impl Tier {
         let fetch = self.0.blocks.fetch(key, bytes, || self.clone().load_block(object.tiered.clone(), number));
         if reads_on && let Some(lead) = was_ahead {
             // A long span leaves the next blocks empty. Nobody will ask for those, so they must not keep their room.
-            let is_empty = |&it: &u64| it * self.0.block_bytes < extent.end && self.extent(&object.index, it).is_empty();
+            let is_empty =
+                |&it: &u64| it * self.0.block_bytes < extent.end && self.extent(&object.index, it).is_empty();
             let emptied = (number + 1..).take_while(is_empty).inspect(|&it| self.0.blocks.remove(&(key.0, it)));
             let last = emptied.last().unwrap_or(number);
             self.fetch_ahead(object.tiered.clone(), last, (2 * lead).clamp(1, MAX_BLOCKS_AHEAD));
@@ -180,7 +186,14 @@ impl Tier {
     async fn download(&self, tiered: &TieredSegment, extent: std::ops::Range<u64>) -> Result<Bytes> {
         let Inner { runtime, requests, is_failing, .. } = &*self.0;
         let _turn = requests.acquire().await;
-        let outcome = runtime.objects().get(&tiered.name, Some(extent.clone())).await;
+        let store = &**runtime.objects();
+        let mut outcome = store.get(&tiered.name, Some(extent.clone())).await;
+        // Damage may be skipped by a reader, so a wrong tier.url must not pass for it.
+        if let (Err(ObjectError::Missing(_)), Some(landmark)) = (&outcome, &tiered.landmark) {
+            let foreign = || ObjectError::Refused(foreign_store(store));
+            outcome =
+                has_object(store, landmark).await.and_then(|has| has.then_some(()).ok_or_else(foreign)).and(outcome);
+        }
         is_failing.store(matches!(outcome, Err(ObjectError::Unavailable(_))), Relaxed);
         let bytes = outcome.map_err(|error| self.failed(error.into()))?;
         runtime.counter("rangelog_tier_downloaded_bytes_total").increment(bytes.len() as u64);

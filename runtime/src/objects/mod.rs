@@ -35,6 +35,22 @@ impl From<ObjectError> for Error {
     }
 }
 
+/// Whether a store has an object.
+pub async fn has_object(store: &dyn ObjectStore, name: &str) -> Result<bool, ObjectError> {
+    match store.size_of(name).await {
+        Err(ObjectError::Missing(_)) => Ok(false),
+        size => size.map(|_| true),
+    }
+}
+
+/// What to tell an operator whose node has a store without the cluster's landmark.
+pub fn foreign_store(store: &(impl Display + ?Sized)) -> String {
+    format!(
+        "the object store {store} does not have this cluster's objects; give every node a tier.url that leads to the \
+         same bucket, or to the same shared directory, and see that it is mounted"
+    )
+}
+
 /// The outcome of a request to the store.
 pub type Reply<'a, T> = BoxFuture<'a, Result<T, ObjectError>>;
 

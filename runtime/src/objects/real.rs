@@ -64,6 +64,12 @@ fn bucket(name: &str, endpoint: Option<&Endpoint>) -> Result<AmazonS3, String> {
     let retry = RetryConfig { backoff: BackoffConfig::default(), max_retries: 3, retry_timeout: REQUEST_TIMEOUT / 3 };
     // Hashing a part would hold up the node's other tasks, and every object is read back and verified anyway.
     let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry).with_unsigned_payload(true);
+    for key in [AmazonS3ConfigKey::AccessKeyId, AmazonS3ConfigKey::SecretAccessKey, AmazonS3ConfigKey::Token] {
+        // A file of variables that was saved on Windows leaves a carriage return at the end of each.
+        if let Some(value) = builder.get_config_value(&key) {
+            builder = builder.with_config(key, value.trim());
+        }
+    }
     if let Some(endpoint) = endpoint {
         // Without a login the library would wait for a cloud's metadata service, which such a server knows nothing of.
         let logins = [AmazonS3ConfigKey::AccessKeyId, AmazonS3ConfigKey::RoleArn, AmazonS3ConfigKey::MetadataEndpoint];

@@ -22,7 +22,8 @@ fn delete(sim: &mut Simulation) {
 
 fn is_empty_at_last(sim: &mut Simulation) -> Verdict {
     sim.run_for(SECOND * 5);
-    sim.run_until("nothing was left to delete", |sim| sim.metadata().garbage_count() == 0);
+    let is_done = |sim: &Simulation| sim.metadata().garbage_count() == 0 && sim.metadata().landmark().is_none();
+    sim.run_until("nothing was left to delete", |sim| is_done(sim));
     let left = sim.objects().contents();
     if left.is_empty() { Ok(()) } else { Err(format!("leaked {left:?}")) }
 }
@@ -165,4 +166,21 @@ fn nodes_that_do_not_share_their_store_tier_nothing_and_strand_nothing() {
     sim.run_until_healthy();
     let mut leave = |node| sim.on(1, |backend| async move { backend.cluster.decommission(NodeLabel(node)).await });
     assert_eq!([kind(leave(2)), kind(leave(3))], [Some(ErrorKind::Conflict), None]);
+}
+
+#[test]
+fn a_node_that_restarts_with_another_store_uploads_releases_and_deletes_nothing_and_names_the_cause() {
+    let (mut sim, topic) = with_cold_records(setup(1), 50);
+    sim.unshare_objects(1);
+    sim.restart(1);
+    sim.run_until_healthy();
+    write(&mut sim, 50..100);
+    sim.run_for(SECOND * 5);
+    assert_eq!(sim.range(&topic, 0).sealed.tiered(), 3);
+    let error = read_with(&mut sim, |reader| reader).unwrap_err();
+    assert!(error.kind() != ErrorKind::Damaged && error.message().contains("tier.url"), "{error}");
+
+    delete(&mut sim);
+    sim.run_for(SECOND * 5);
+    assert!(sim.metadata().garbage_count() >= 3);
 }

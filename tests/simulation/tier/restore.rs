@@ -85,6 +85,30 @@ fn a_transaction_that_was_open_at_the_last_upload_is_aborted() {
 }
 
 #[test]
+fn a_transaction_whose_marker_is_not_uploaded_displaces_no_record() {
+    let options = tiered().set("cleanup.policy", "compact").set("min.cleanable.dirty.ratio", "0");
+    let (mut lost, _) = setup(3).start_with_topic(TOPIC, options);
+    write(&mut lost, 0..16);
+    lost.ask(|client| async move {
+        let mut producer = client.transactional_producer("billing").open().await?;
+        let mut transaction = producer.begin().await?;
+        for number in 100..116 {
+            transaction.send(TOPIC, record(number)).await?;
+            transaction.flush().await?;
+        }
+        transaction.commit().await
+    })
+    .unwrap();
+    lost.run_for(SECOND * 10);
+    lost.run_until_tiered().unwrap();
+
+    let mut sim = successor(lost, 3);
+    assert_eq!(extents(&restore(&mut sim, RestoreOptions::new()).unwrap()), [(0, 0, 32)]);
+    sim.run_for(SECOND * 25);
+    assert_eq!(read(&mut sim), Vec::from_iter(6..16));
+}
+
+#[test]
 fn an_elastic_topic_comes_back_as_it_was_before_a_merge_of_which_one_half_was_not_uploaded() {
     let (mut lost, _) = setup(3).start_with_topic(TOPIC, elastic());
     write(&mut lost, 0..30);

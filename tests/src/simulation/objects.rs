@@ -49,6 +49,9 @@ impl Simulation {
                 contents.take(&name).ok_or_else(|| format!("object {name} is missing"))?;
             }
         }
+        if let Some(landmark) = metadata.landmark() {
+            contents.take(&landmark).ok_or_else(|| format!("the landmark {landmark} is missing"))?;
+        }
         let Some(cluster) = metadata.cluster_id() else { return Err("there is no cluster".to_owned()) };
         contents.retain(|name| name.contains(&cluster.to_string()));
         let is_manifest = |name: &String| name.starts_with(&ObjectKind::Manifest.directory(cluster));

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{bail, ensure};
 use clap::Args;
 use rangelog_client::{RestorableTopic, Restorables, RestoreOptions, RestoredTopic};
+use rangelog_protocol::ErrorKind;
 use serde::Serialize;
 
 use super::Report;
@@ -49,6 +50,11 @@ impl Restore {
         for topic in self.choose(&found)? {
             match client.restore_topic(topic, options).await {
                 Ok(restored) => outcome.topics.push(restored),
+                // A producer may have made it, and then the operator must not take the restore for complete.
+                Err(error) if error.kind() == ErrorKind::TopicExists => outcome.problems.push(format!(
+                    "topic {} is here already and was left alone; unless an earlier restore made it, delete it first",
+                    topic.name
+                )),
                 Err(error) => outcome.problems.push(format!("topic {} was not restored: {error}", topic.name)),
             }
         }

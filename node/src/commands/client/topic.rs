@@ -24,6 +24,13 @@ Of a compacted topic:
   max.compaction.lag.ms          a record is cleaned after this long; no limit unless given
   min.cleanable.dirty.ratio=0.5  a range is cleaned once this share of its bytes is new
 
+Of a tiered topic:
+  remote.storage.enable=false         upload sealed segments to the object store
+  local.retention.ms=-2               how long nodes keep an uploaded segment; -2 for as long as the topic does
+  local.retention.bytes=-2            how much of each range nodes keep; -2 for as much as the topic does
+  remote.log.copy.disable=false       upload nothing new
+  remote.log.delete.on.disable=false  let tiering be turned off, which deletes what only the store has
+
 Of an elastic topic:
   split.bytes_per_second=16MiB  a range that takes more is split; -1 to split and merge only by hand
   split.after.ms=3s             how long it must take that much
