@@ -59,12 +59,12 @@ pub(in crate::kafka) async fn describe(call: &Call, asked: Vec<NamedTopic>) -> P
 }
 
 async fn describe_one(call: &Call, index: i32, partition: Result<Partition, Refusal>) -> ProducersOfPartition {
-    let now_ms = call.backend.runtime.now_ms();
     let row = |LogProducer { known, open }| Producer {
         id: known.producer,
         epoch: known.epoch,
         last_sequence: known.last_sequence,
-        last_ms: now_ms.saturating_sub_unsigned(known.idle_ms),
+        // The clock is read after the answer, so that no write is dated before it was made.
+        last_ms: call.backend.runtime.now_ms().saturating_sub_unsigned(known.idle_ms),
         coordinator_epoch: 0,
         open_from: open.map_or(-1, |open| open.first.0 as i64),
     };
