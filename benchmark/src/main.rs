@@ -136,7 +136,7 @@ fn main() -> ExitCode {
     if let Some(program) = std::env::var_os(cluster::NODE_VARIABLE) {
         return cluster::be_a_node(&program);
     }
-    rangelog_runtime::keep_freed_memory();
+    rangelog_runtime::tune_allocator();
     let cli = Cli::parse();
     let mut executor = match cli.benchmark {
         // These run on one thread, so that the load generator takes as little CPU from the brokers as it can.

@@ -21,6 +21,9 @@ const RANGES_PER_TOPIC: u32 = 10_000;
 const RECORD_BYTES: usize = 256;
 const PACED_PER_SECOND: u32 = 2000;
 const LONGEST_FAILOVER: Duration = Duration::from_secs(600);
+const LONGEST_CHECKPOINT: Duration = Duration::from_secs(300);
+/// What three nodes use at most once they only scrub.
+const RESTING_CORES: f64 = 0.3;
 /// A pass may cost this many times as much as at the first size, and still count as costing the same.
 const PASS_TOLERANCE: f64 = 1.5;
 /// Each size with its targets: MiB of memory, the busy ranges' share of their rate, and seconds to restart and of stall.
@@ -144,7 +147,7 @@ impl Scale {
         const PASSES: &str = "rangelog_reconcile_pass_seconds";
         // A checkpoint follows some seconds after the last write.
         sleep(self.duration * 3).await;
-        cluster.settle().await;
+        come_to_rest(cluster, self.duration).await;
         let before = cluster.metrics().await;
         let used = cpu(cluster);
         let period = self.duration * self.repeats;
@@ -222,6 +225,19 @@ async fn fill(cluster: &Cluster, size: Size) -> Result<Vec<Topic>> {
         topics.push(topic);
     }
     Ok(topics)
+}
+
+/// Waits for the checkpoint that syncs a file for each range that has been written.
+async fn come_to_rest(cluster: &Cluster, look: Duration) {
+    let began = Instant::now();
+    while began.elapsed() < LONGEST_CHECKPOINT {
+        let before = cpu(cluster);
+        cluster.settle().await;
+        sleep(look).await;
+        if cpu(cluster).zip(before).is_none_or(|(to, from)| to - from < look.mul_f64(RESTING_CORES)) {
+            return;
+        }
+    }
 }
 
 fn cpu(cluster: &Cluster) -> Option<Duration> {

@@ -109,6 +109,9 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
         let status = leader.and_then(|leader| statuses.borrow_and_update().get(&leader).copied());
         let is_gone = status.is_some_and(|it| it.answer.is_none_or(|answer| answer.leading_term.is_none()));
         if is_gone || (term == 0 && is_lowest) {
+            if let Some(leader) = leader.filter(|&leader| context.liveness.is_down(leader)) {
+                consensus.forget_lease(leader).await;
+            }
             consensus.campaign().await;
             // A new leader may not have heard from its majority when it last answered, so it is asked again.
             leader.into_iter().for_each(|leader| context.liveness.check(leader));

@@ -33,7 +33,7 @@ pub use acceptor::{Accepted, Acceptor};
 pub use backoff::Backoff;
 pub use coalesce::Coalescer;
 pub use flights::Flights;
-pub use memory::keep_freed_memory;
+pub use memory::tune_allocator;
 use parking_lot::Mutex;
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};

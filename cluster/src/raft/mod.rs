@@ -24,6 +24,7 @@ use openraft::{
     ChangeMembers, Config, EmptyNode, Instant as _, RaftMetrics, ReadPolicy, SnapshotPolicy,
     async_runtime::WatchReceiver,
     errors::{ClientWriteError, RaftError},
+    raft::TransferLeaderRequest,
 };
 use prost::Message;
 use rangelog_peer::{
@@ -244,6 +245,15 @@ impl Consensus {
         };
         let changed = self.raft.change_membership(change, true).await;
         changed.map(drop).map_err(|error| ErrorKind::OutcomeUnknown.error(error.to_string()))
+    }
+
+    /// Stops refusing candidates for the sake of a leader that is down. If it is heard from again, so is its lease.
+    pub async fn forget_lease(&self, leader: NodeId) {
+        let vote = self.raft.metrics().borrow_watched().vote;
+        if vote.leader_id.node_id == leader.0 {
+            // A transfer ends the lease on every node that is told of it, and this one names no other successor.
+            _ = self.raft.handle_transfer_leader(TransferLeaderRequest::new(vote, leader.0, None)).await;
+        }
     }
 
     /// Stands for election, unless a majority has lately heard from a leader.

@@ -91,7 +91,7 @@ fn printed(outcome: anyhow::Result<()>) -> anyhow::Result<ExitCode> {
 
 /// The whole `rangelog` program, run with this process's arguments.
 pub fn main() -> ExitCode {
-    rangelog_runtime::keep_freed_memory();
+    rangelog_runtime::tune_allocator();
     let command = Cli::parse().command;
     let outcome = command.executor().context("cannot start threads").and_then(|executor| {
         let outcome = executor.block_on(command.run());

@@ -233,6 +233,13 @@ impl ActiveSegment {
         })
     }
 
+    /// Forgets expired producers, and gives up the room that only a busy segment needs.
+    pub fn tidy(&mut self, now: Instant) {
+        self.parked.shrink_to_fit();
+        self.committer.shrink();
+        self.sequencer.producers.iter_mut().for_each(|table| table.expire(now));
+    }
+
     pub fn next_offset(&mut self, follower: NodeId) -> Option<&mut NextOffset> {
         self.next_offsets.iter_mut().find(|(node, _)| *node == follower).map(|(_, next)| next)
     }
@@ -283,7 +290,7 @@ impl ActiveSegment {
         self.assignment.retiring
             || self.sequencer.extent.bytes >= self.assignment.max_bytes
             || self.sequencer.producers.as_ref().is_some_and(|table| table.transactions.is_full())
-            || self.sequencer.labeller.as_ref().is_some_and(Labeller::is_full)
+            || self.sequencer.labeller.as_deref().is_some_and(Labeller::is_full)
             || self.too_old_at().is_some_and(|at| now >= at)
     }
 
@@ -299,7 +306,7 @@ impl ActiveSegment {
         Some(Finished {
             segment: self.segment(),
             extent: self.sequencer.extent,
-            partition_ends: self.sequencer.labeller.as_ref().map(Labeller::ends).unwrap_or_default(),
+            partition_ends: self.sequencer.labeller.as_deref().map(Labeller::ends).unwrap_or_default(),
             holders: self.quorum.holders_of_commit(),
             last_append: self.last_append,
         })

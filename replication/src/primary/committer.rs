@@ -26,6 +26,10 @@ pub(super) struct Committer {
 }
 
 impl Committer {
+    pub fn shrink(&mut self) {
+        self.waiters.shrink_to_fit();
+    }
+
     /// A duplicate is queued beside its original, and so shares its outcome (R6).
     pub fn wait(&mut self, waiter: Waiter, now: Instant) {
         self.stalled_since.get_or_insert(now);

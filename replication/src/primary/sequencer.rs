@@ -38,7 +38,7 @@ pub(super) struct Sequencer {
     pub producers: Option<ProducerTable>,
     pub closing: Closing,
     /// Present if the segment is labelled.
-    pub labeller: Option<Labeller>,
+    pub labeller: Option<Box<Labeller>>,
     /// The size at which the next table is due. At 0, the first frame carries one (R6).
     next_table_at: u64,
 }
@@ -46,7 +46,7 @@ pub(super) struct Sequencer {
 impl Sequencer {
     pub fn new(segment: SegmentRef, partitions: Option<PartitionOffsets>, producers: Option<ProducerTable>) -> Self {
         let extent = Extent { end: segment.base, bytes: 0, max_timestamp: -1 };
-        let labeller = partitions.map(Labeller::new);
+        let labeller = partitions.map(|bases| Box::new(Labeller::new(bases)));
         let mut sequencer =
             Self { segment, extent, producers: None, closing: Closing::default(), labeller, next_table_at: 0 };
         producers.into_iter().for_each(|table| sequencer.begin_with(table));

@@ -253,7 +253,7 @@ impl Pipeline {
             self.agenda.remove(&(at, range));
             let active = self.ranges.get_mut(&range).expect("a segment leaves the agenda when it ends");
             active.next_look = None;
-            active.sequencer.producers.iter_mut().for_each(|table| table.expire(now));
+            active.tidy(now);
             self.busy.insert(range);
         }
         for range in std::mem::take(&mut self.busy) {

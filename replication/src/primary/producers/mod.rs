@@ -164,7 +164,8 @@ impl BatchInfo {
 
 impl Producer {
     fn new(epoch: i16, idleness: Idleness) -> Self {
-        Self { epoch, idleness, batches: VecDeque::new() }
+        // In an idle range, one is often all that there will be.
+        Self { epoch, idleness, batches: VecDeque::with_capacity(1) }
     }
 
     fn forget_old_batches(&mut self) {
