@@ -50,6 +50,25 @@ def test_get_offsets_and_delete_records(operator, new_topic, tmp_path):
     assert operator.tools.run("console-consumer", *reading) == "second\nfirst\n"
 
 
+@pytest.mark.rangelog_only("Kafka has no object store without a plugin")
+@pytest.mark.fixed_only("it counts the segments of one partition")
+@pytest.mark.parametrize("size", [1])
+def test_a_tiered_topic_is_read_whole_and_tells_where_its_local_part_begins(operator, new_topic, node, eventually):
+    config = {"remote.storage.enable": "true", "local.retention.bytes": "0", "segment.bytes": str(2**20)}
+    topic = new_topic(config=config)
+    values = [letter * 600_000 for letter in "abcde"]
+    for value in values:
+        operator.produce(topic, [value.encode()])
+
+    def offset(time):
+        return int(operator.tools.run("get-offsets", "--topic", topic, "--time", time).rsplit(":", 1)[1])
+
+    eventually(lambda: offset("earliest-local") == 4, 60)
+    assert (node.list_offset(topic, -2).offset, offset("latest-tiered")) == (0, 3)
+    reading = ["--topic", topic, "--partition", 0, "--offset", "earliest", "--max-messages", 5]
+    assert operator.tools.run("console-consumer", *reading).split() == values
+
+
 def test_the_performance_tests(operator, new_topic, group):
     topic = new_topic(2)
     load = ["--topic", topic, "--num-records", 2000]
