@@ -15,7 +15,7 @@ use rangelog_peer::{
 use rangelog_protocol::{Error, ErrorKind, Result};
 use rangelog_runtime::{
     Backoff, Runtime,
-    objects::{ObjectError, foreign_store, has_object},
+    objects::{ObjectError, ObjectStore, foreign_store, has_object},
 };
 use tokio::{sync::oneshot, time::timeout};
 
@@ -30,40 +30,38 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(
 /// Lists, stores, reads and deletes, as a node will have to. It fails if the store's settings are wrong. A store that is
 /// merely down must not keep a node from starting (S3), so that is only logged.
 pub async fn check_store(runtime: &Runtime, node: NodeId) -> Result<()> {
-    let store = runtime.objects();
-    let name = format!("probes/{node}");
-    let trial = async {
-        // Some servers make a bucket when it is first written to, which would hide a misspelt name.
-        store.list("probes").await.map_err(|error| match error {
-            ObjectError::Missing(_) => {
-                ObjectError::Refused(format!("there is no object store {store}; see tier.endpoint"))
-            }
-            error => error,
-        })?;
-        store.put(&name, Bytes::from_static(b"probe")).await?;
-        store.get(&name, None).await?;
-        store.delete(&name, None).await
-    };
-    let late = || ObjectError::Unavailable(format!("the object store {store} does not answer"));
-    match timeout(PATIENCE, trial).await.unwrap_or_else(|_| Err(late())) {
-        Err(ObjectError::Refused(why)) => return Err(ErrorKind::InvalidArgument.error(why)),
-        Err(error) => {
-            tracing::warn!(%error, "cannot check the object store; uploads and cold reads wait for it");
-            runtime.spawn("object store probe", delete_at_last(runtime.clone(), name));
+    let store = runtime.objects().clone();
+    let late = ObjectError::Unavailable(format!("the object store {store} does not answer"));
+    let (reply, checked) = oneshot::channel();
+    // A task, since a write that was given up on might arrive after its object had been deleted.
+    runtime.spawn("object store probe", async move {
+        let name = format!("probes/{node}");
+        let outcome = probe(&*store, &name).await;
+        let mut is_gone = outcome.is_ok();
+        _ = reply.send(outcome);
+        let mut retry = RETRY;
+        while !is_gone {
+            retry.wait().await;
+            is_gone = store.delete(&name, None).await.is_ok();
         }
+    });
+    match timeout(PATIENCE, checked).await.ok().and_then(Result::ok).unwrap_or(Err(late)) {
+        Err(ObjectError::Refused(why)) => return Err(ErrorKind::InvalidArgument.error(why)),
+        Err(error) => tracing::warn!(%error, "cannot check the object store; uploads and cold reads wait for it"),
         Ok(()) => {}
     }
     Ok(())
 }
 
-async fn delete_at_last(runtime: Runtime, name: String) {
-    let mut retry = RETRY;
-    loop {
-        retry.wait().await;
-        if runtime.objects().delete(&name, None).await.is_ok() {
-            return;
-        }
-    }
+async fn probe(store: &dyn ObjectStore, name: &str) -> Result<(), ObjectError> {
+    // Some servers make a bucket when it is first written to, which would hide a misspelt name.
+    store.list("probes").await.map_err(|error| match error {
+        ObjectError::Missing(_) => ObjectError::Refused(format!("there is no object store {store}; see tier.endpoint")),
+        error => error,
+    })?;
+    store.put(name, Bytes::from_static(b"probe")).await?;
+    store.get(name, None).await?;
+    store.delete(name, None).await
 }
 
 /// Tells the operator if this node has been started with another store than the cluster's.
