@@ -19,4 +19,5 @@ run queue --workers 4 --take 2 --records 200 --no-nats
 run elastic --step 100ms --splits 2 --repeats 1 --peak 1MiB
 run partitions --nodes 1 --bytes 1MiB --duration 1ms --repeats 1
 run scale --beside 20x2 --busy 4 --duration 50ms --repeats 1
+run compare --only batched,tail,backlog --systems grpc,kafka --warm-up 1ms --duration 100ms --repeats 1 --backlog 1MiB
 run tier --bytes 1MiB --repeats 1

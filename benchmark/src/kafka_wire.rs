@@ -2,7 +2,7 @@
 //!
 //! A client library would batch by its own rules, on threads of its own, and cost more than the other generators.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -27,6 +27,9 @@ const FETCH_BYTES: i32 = 50 << 20;
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 /// The bytes of a batch up to and including its length.
 const BATCH_PREFIX: usize = 12;
+
+/// A topic's settings, by key.
+pub type Settings = &'static [(&'static str, &'static str)];
 
 pub struct Layout {
     /// Each broker's id and address.
@@ -54,13 +57,15 @@ pub fn whole_batches(mut bytes: Bytes) -> impl Iterator<Item = Result<Batch>> {
 pub struct Broker {
     socket: TcpStream,
     received: BytesMut,
+    /// How long a fetch waits for its first byte.
+    pub fetch_wait: Duration,
 }
 
 impl Broker {
     pub async fn connect(address: &str) -> Result<Self> {
         let socket = TcpStream::connect(address).await.with_context(|| format!("cannot connect to {address}"))?;
         socket.set_nodelay(true)?;
-        Ok(Self { socket, received: BytesMut::new() })
+        Ok(Self { socket, received: BytesMut::new(), fetch_wait: Duration::ZERO })
     }
 
     pub async fn metadata(&mut self, topic: Option<&str>) -> Result<Layout> {
@@ -93,9 +98,11 @@ impl Broker {
     }
 
     /// Creates a topic in which a write is acknowledged only when a majority of the replicas has it.
-    pub async fn create_topic(&mut self, name: &str, partitions: u32, replicas: i16) -> Result<()> {
+    pub async fn create_topic(&mut self, name: &str, partitions: u32, replicas: i16, settings: Settings) -> Result<()> {
         let topic = Request::new(CREATE_TOPICS).i32(1).string(name).i32(partitions as i32).i16(replicas).i32(0);
-        let topic = topic.i32(1).string("min.insync.replicas").string(&(replicas / 2 + 1).to_string());
+        let topic = topic.i32(1 + settings.len() as i32);
+        let topic = topic.string("min.insync.replicas").string(&(replicas / 2 + 1).to_string());
+        let topic = settings.iter().fold(topic, |topic, (key, value)| topic.string(key).string(value));
         self.call(topic.i32(TIMEOUT_MS).i8(0)).await?.skip(4)?.only_topic()?.no_error()
     }
 
@@ -156,8 +163,8 @@ impl Broker {
     /// As [`Broker::fetch`], from an offset in each of several partitions.
     pub async fn fetch_from_each(&mut self, topic: &str, offsets: &BTreeMap<u32, u64>) -> Result<Vec<Fetched>> {
         let replica = -1;
-        let max_wait_ms = 0;
-        let min_bytes = 0;
+        let max_wait_ms = self.fetch_wait.as_millis() as i32;
+        let min_bytes = 1;
         let isolation = 0;
         let request = Request::new(FETCH).i32(replica).i32(max_wait_ms).i32(min_bytes).i32(FETCH_BYTES).i8(isolation);
         let mut request = request.only_topic(topic, offsets.len());

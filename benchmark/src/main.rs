@@ -2,6 +2,7 @@
 //!
 //! Promise: no figure is printed unless every record that was acknowledged on the way to it has been read back.
 
+mod apache_kafka;
 mod cluster;
 mod compare;
 mod consume;
@@ -73,7 +74,7 @@ enum Benchmark {
     Elastic(elastic::Elastic),
     /// Kafka's clients on an elastic topic, beside a fixed one of as many partitions
     Partitions(elastic::Partitions),
-    /// Fixed workloads on both protocols, beside NATS JetStream, a Kafka cluster and the bare disk
+    /// Fixed workloads on both protocols, beside Apache Kafka, NATS JetStream and the bare disk
     Compare(compare::Compare),
 }
 

@@ -65,7 +65,11 @@ impl Nats {
             });
             let file = path.with_extension("json");
             fs::write(&file, format!("{settings:#}\n"))?;
-            processes.push(Process::other(&program, ["--config".as_ref(), file.as_ref()], path.with_extension("log"))?);
+            processes.push(Process::other(
+                &program,
+                ["--config".as_ref(), file.as_os_str()],
+                path.with_extension("log"),
+            )?);
         }
 
         let ready = persist(async || {

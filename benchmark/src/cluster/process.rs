@@ -10,15 +10,18 @@ use std::{
     path::{Path, PathBuf},
     process::{Child, Command, ExitCode, Stdio},
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::time::{Instant, sleep};
 
 /// Set for a process that is to be a node: to the program that it is to become, or to nothing for Rangelog.
 pub const NODE_VARIABLE: &str = "RANGELOG_BENCH_NODE";
 
 const LOG_TAIL_LINES: usize = 20;
+const EXIT_POLL: Duration = Duration::from_millis(50);
 
 /// What the child runs in place of a benchmark.
 pub fn be_a_node(program: &OsStr) -> ExitCode {
@@ -56,8 +59,8 @@ impl Process {
         Self::start(command.env(NODE_VARIABLE, ""), log)
     }
 
-    /// Starts a node of another broker, such as NATS.
-    pub fn other(program: &Path, arguments: [&OsStr; 2], log: PathBuf) -> Result<Self> {
+    /// Starts a node of another broker, such as NATS, or one of its tools.
+    pub fn other(program: &Path, arguments: impl IntoIterator<Item: AsRef<OsStr>>, log: PathBuf) -> Result<Self> {
         Self::start(Command::new(std::env::current_exe()?).env(NODE_VARIABLE, program).args(arguments), log)
     }
 
@@ -79,6 +82,17 @@ impl Process {
 
     pub fn has_exited(&mut self) -> bool {
         !matches!(self.child.try_wait(), Ok(None))
+    }
+
+    /// Waits for the process to succeed, and returns what it printed.
+    pub async fn output(mut self, patience: Duration) -> Result<String> {
+        let deadline = Instant::now() + patience;
+        while !self.has_exited() && Instant::now() < deadline {
+            sleep(EXIT_POLL).await;
+        }
+        let status = self.child.try_wait()?.with_context(|| format!("it has not ended after {patience:?}"))?;
+        ensure!(status.success(), "it ended with {status}, after printing:\n{}", self.log_tail());
+        Ok(fs::read_to_string(&self.log)?)
     }
 
     pub fn log_tail(&self) -> String {

@@ -1,10 +1,12 @@
 //! Draws a panel of bars for each workload that several systems ran.
 
+use std::collections::BTreeMap;
+
 use super::{
     Results,
     summary::Runs,
     systems::System,
-    workload::{BATCHED, BULK, LATENCY, SINGLE, Workload},
+    workload::{BATCHED, BULK, DELIVERY, LATENCY, SINGLE, WIDE, Workload},
 };
 use crate::report::{Figure, svg};
 
@@ -15,22 +17,27 @@ const LINE: f64 = 22.0;
 
 type Panel = (Workload, &'static str, fn(&Runs) -> Figure);
 
-const PANELS: [Panel; 4] = [
+const PANELS: [Panel; 6] = [
     (BULK, "throughput", Runs::throughput),
     (BATCHED, "records a second", Runs::records_per_second),
     (SINGLE, "records a second", Runs::records_per_second),
+    (WIDE, "records a second", Runs::records_per_second),
+    (DELIVERY, "p99 from produce to consume, where shorter is better", |runs| runs.delivery(0.99)),
     (LATENCY, "p99, where shorter is better", |runs| runs.latency(0.99)),
 ];
 
-pub(super) fn draw(results: &Results) -> String {
+pub(super) fn draw(results: &Results, backlogs: &BTreeMap<System, Figure>) -> String {
+    let writing = PANELS.map(|(workload, what, of)| {
+        let ran = results.iter().filter(|((name, _), _)| *name == workload.name);
+        (format!("{}: {what}", workload.name), ran.map(|(&(_, system), runs)| (system, of(runs))).collect())
+    });
     let mut parts = Vec::new();
     let mut y = 0.0;
-    for (workload, what, of) in PANELS {
-        let ran = results.iter().filter(|((name, _), _)| *name == workload.name);
-        let bars = Vec::from_iter(ran.filter_map(|(&(_, system), runs)| Some((system, of(runs), of(runs).value?))));
+    for (title, figures) in writing.into_iter().chain([("reading a cached backlog".to_owned(), backlogs.clone())]) {
+        let bars = Vec::from_iter(figures.into_iter().filter_map(|(system, it)| Some((system, it, it.value?))));
         let Some(longest) = bars.iter().map(|&(.., value)| value).reduce(f64::max) else { continue };
         y += LINE * 1.5;
-        parts.push(format!(r#"<text x="16" y="{y}" font-weight="bold">{}: {what}</text>"#, workload.name));
+        parts.push(format!(r#"<text x="16" y="{y}" font-weight="bold">{title}</text>"#));
         for (system, figure, value) in bars {
             y += LINE;
             let length = LONGEST_BAR * value / longest;

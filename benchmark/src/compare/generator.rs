@@ -2,8 +2,12 @@
 
 use std::{cell::RefCell, collections::VecDeque, ops::Range, time::Duration};
 
-use anyhow::{Context, Result};
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use anyhow::{Context, Result, anyhow};
+use futures::{
+    StreamExt, TryStreamExt,
+    future::try_join_all,
+    stream::{self, FuturesUnordered},
+};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::workload::Workload;
@@ -27,9 +31,17 @@ pub trait Log {
     async fn connect(&self, range: u32) -> Result<Self::Connection>;
 
     /// Shows `found` the offset and value of every record of `range`.
-    async fn read(&self, range: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()>;
+    async fn read(&self, range: u32, until: Until, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()>;
 
     async fn delete(self) -> Result<()>;
+}
+
+/// How long a reader goes on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    End,
+    /// It waits at the end for more.
+    Dropped,
 }
 
 pub trait Connection {
@@ -53,6 +65,8 @@ pub struct Run {
     pub records: u64,
     pub elapsed: Duration,
     pub latency: Timings,
+    /// The time from when a batch was due until a reader at the tail had it.
+    pub delivery: Timings,
     /// What each of the system's processes had used at the start of the run, and at its end.
     pub usage: Vec<Option<(Usage, Usage)>>,
     pub generator_cpu: Option<Duration>,
@@ -70,9 +84,12 @@ pub struct Generator<L> {
 struct Books {
     next_id: u64,
     ledger: Ledger,
-    /// This count and the two fields below are reset when the warm-up ends, so that they leave it out.
+    /// When each batch was due, in the order of their ids. It is kept only for readers at the tail.
+    dues: Vec<Instant>,
+    /// This count and the fields below are reset when the warm-up ends, so that they leave it out.
     records: u64,
     latency: Timings,
+    delivery: Timings,
     last_answer: Option<Instant>,
 }
 
@@ -96,12 +113,17 @@ impl<L: Log> Generator<L> {
                 sleep_until(warm).await;
             }
             let mut books = self.books.borrow_mut();
-            (books.records, books.latency, books.last_answer) = Default::default();
+            (books.records, books.latency, books.delivery, books.last_answer) = Default::default();
             Ok(look())
         };
-        let loads = try_join_all(connections.into_iter().map(|(range, to)| self.load(to, range, &goes_on)));
+        let loads = (0..).zip(connections).map(|(number, (range, to))| self.load(number, to, range, &goes_on));
+        let loads = try_join_all(loads);
         let ended = timeout(span.warm_up + span.measured + PATIENCE, async { futures::try_join!(warming, loads) });
-        let ((began, before, own_before), _) = ended.await.context("some batches were never answered")??;
+        let mut readers = FuturesUnordered::from_iter((0..self.workload.readers).map(|number| self.follow(number)));
+        let ((began, before, own_before), _) = tokio::select! {
+            ended = ended => ended.context("some batches were never answered")??,
+            Some(stopped) = readers.next() => return stopped.and(Err(anyhow!("a reader at the tail has stopped"))),
+        };
 
         let (_, after, own_after) = look();
         let books = self.books.borrow();
@@ -109,23 +131,33 @@ impl<L: Log> Generator<L> {
             records: books.records,
             elapsed: books.last_answer.context("the load ended within its warm-up; raise --max-bytes")? - began,
             latency: books.latency.clone(),
+            delivery: books.delivery.clone(),
             usage: before.into_iter().zip(after).map(|(before, after)| before.zip(after)).collect(),
             generator_cpu: own_before.zip(own_after).map(|(before, after)| after.cpu - before.cpu),
         })
     }
 
     /// At a fixed rate a batch is timed from when it was due, so that a stall counts against all that it held up.
-    async fn load(&self, mut connection: L::Connection, range: u32, goes_on: impl Fn() -> bool) -> Result<()> {
-        let Workload { batch, in_flight, rate, .. } = self.workload;
-        let mut ticks = rate.map(|rate| Schedule::from_now(rate).ticks());
+    async fn load(
+        &self,
+        number: u32,
+        mut connection: L::Connection,
+        range: u32,
+        goes_on: impl Fn() -> bool,
+    ) -> Result<()> {
+        let Workload { batch, in_flight, rate, connections, .. } = self.workload;
+        // The connections take turns, or all of their batches would be due at the same moments.
+        let start = |rate: u32| Instant::now() + Duration::from_secs(1) / rate * number / connections;
+        let mut ticks = rate.map(|rate| Schedule { start: start(rate), per_second: rate }.ticks());
         let mut unanswered = VecDeque::new();
         loop {
             while unanswered.len() < in_flight as usize && goes_on() {
-                unanswered.push_back(match &mut ticks {
+                let due = match &mut ticks {
                     Some(ticks) => ticks.recv().await.context("the schedule has ended")?,
                     None => Instant::now(),
-                });
-                connection.send(self.take_ids(batch), &self.values).await?;
+                };
+                unanswered.push_back(due);
+                connection.send(self.take_ids(due), &self.values).await?;
             }
             let Some(due) = unanswered.pop_front() else { return Ok(()) };
             let mut stored = |offset, id| self.books.borrow_mut().ledger.acknowledged.count(range, offset, id);
@@ -139,10 +171,28 @@ impl<L: Log> Generator<L> {
         }
     }
 
-    fn take_ids(&self, count: u32) -> Range<u64> {
-        let next_id = &mut self.books.borrow_mut().next_id;
-        *next_id += u64::from(count);
-        *next_id - u64::from(count)..*next_id
+    /// The ids of the next batch's records.
+    fn take_ids(&self, due: Instant) -> Range<u64> {
+        let mut books = self.books.borrow_mut();
+        books.dues.extend((self.workload.readers > 0).then_some(due));
+        let first = books.next_id;
+        books.next_id += u64::from(self.workload.batch);
+        first..books.next_id
+    }
+
+    /// Reads at the tail, and times the last record of each batch.
+    async fn follow(&self, reader: u32) -> Result<()> {
+        let batch = u64::from(self.workload.batch);
+        let mut found = |_, value: &[u8]| {
+            let id = self.values.id_of(value)?;
+            if id % batch == batch - 1 {
+                let mut books = self.books.borrow_mut();
+                let due = books.dues[(id / batch) as usize];
+                books.delivery.record(due.elapsed());
+            }
+            Ok(())
+        };
+        self.log.read(reader % self.workload.ranges, Until::Dropped, &mut found).await
     }
 
     /// The bytes of all values acknowledged so far.
@@ -155,7 +205,10 @@ impl<L: Log> Generator<L> {
         let ranges = stream::iter(0..self.workload.ranges).map(async |range| {
             let mut tallies = Tallies::default();
             let mut found = |offset, value: &[u8]| self.values.id_of(value).map(|id| tallies.count(range, offset, id));
-            self.log.read(range, &mut found).await.with_context(|| format!("cannot read range {range} back"))?;
+            self.log
+                .read(range, Until::End, &mut found)
+                .await
+                .with_context(|| format!("cannot read range {range} back"))?;
             anyhow::Ok(tallies)
         });
         let mut ranges = ranges.buffer_unordered(CONNECTING_AT_ONCE);

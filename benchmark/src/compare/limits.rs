@@ -1,4 +1,4 @@
-//! What the machine does with no broker in the way. Both functions block, and give bytes a second.
+//! What the machine does with no broker in the way. The public functions block, and give bytes a second.
 
 use std::{
     fs::File,
@@ -14,21 +14,50 @@ use std::{
 use anyhow::{Context, Result};
 
 const BLOCK_BYTES: usize = 1 << 20;
+const PAGE_BYTES: usize = 4096;
 const FILE_BLOCKS: u64 = 64;
+/// A writer stops after so many, so that appending does not fill the disk.
+const MAX_BLOCKS: u64 = 512;
 /// There is a writer for each replica, since the three nodes of a local cluster share one disk.
 const WRITERS: usize = 3;
 
-/// What each of three writers gets when all three overwrite and sync blocks of 1 MiB.
-pub fn disk(dir: &Path, duration: Duration) -> Result<f64> {
-    let block = random_block();
-    let files = (0..WRITERS).map(|_| filled_file(dir, &block)).collect::<Result<Vec<_>>>()?;
+/// Where a writer puts its blocks.
+#[derive(Clone, Copy)]
+pub enum Writing {
+    /// Over a small file, again and again, which costs the file system nothing.
+    Overwrite,
+    /// At the end of a file, as a log must.
+    Append,
+}
+
+/// What each of three writers gets when all three write and sync blocks of 1 MiB: through the page cache or past it,
+/// whichever is faster.
+pub fn disk(dir: &Path, writing: Writing, duration: Duration) -> Result<f64> {
+    let buffer = [random_block(), random_block()].concat();
+    // Direct I/O needs memory that is aligned.
+    let block = &buffer[buffer.as_ptr().align_offset(PAGE_BYTES)..][..BLOCK_BYTES];
+    let files = (0..WRITERS).map(|_| filled_file(dir, block)).collect::<Result<Vec<_>>>()?;
+    let cached = write_side_by_side(&files, block, writing, duration / 2)?;
+    #[cfg(target_os = "linux")]
+    if files.iter().all(|file| rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT).is_ok()) {
+        return Ok(cached.max(write_side_by_side(&files, block, writing, duration / 2)?));
+    }
+    Ok(cached)
+}
+
+fn write_side_by_side(files: &[File], block: &[u8], writing: Writing, duration: Duration) -> Result<f64> {
     let start = Barrier::new(WRITERS);
     let write = |file: &File| {
         start.wait();
+        let end = file.metadata()?.len();
         let began = Instant::now();
         let mut blocks = 0;
-        while began.elapsed() < duration {
-            file.write_all_at(&block, blocks % FILE_BLOCKS * BLOCK_BYTES as u64)?;
+        while began.elapsed() < duration && blocks < MAX_BLOCKS {
+            let position = match writing {
+                Writing::Overwrite => blocks % FILE_BLOCKS * BLOCK_BYTES as u64,
+                Writing::Append => end + blocks * BLOCK_BYTES as u64,
+            };
+            file.write_all_at(block, position)?;
             file.sync_data()?;
             blocks += 1;
         }

@@ -9,21 +9,24 @@ mod reading;
 mod strain;
 mod summary;
 mod systems;
+mod tools;
 mod workload;
+mod writing;
 
-use std::{collections::BTreeMap, fs::File, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fs::File, path::PathBuf, rc::Rc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
 use self::{
     generator::Span,
     summary::Runs,
     systems::{Route, Running, System, kafka},
-    workload::{BATCHED, BULK, LATENCY, NARROW, PACED, SINGLE, WIDE, Workload},
+    workload::{BATCHED, BULK, SINGLE, WIDE, Workload},
 };
 use crate::{
     Bench,
+    apache_kafka::{ApacheKafka, Jars},
     cluster::{Cluster, free_bytes},
     nats::Nats,
     report::{Bound, Figure, Report, Row, Unit, median, spread},
@@ -37,9 +40,15 @@ pub struct Compare {
     /// The parts to run [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// The systems to start. Frozen, reading and growth in stored data are Rangelog's own, and ignore this
+    /// The systems to start. Frozen, backlog, reading and growth in stored data ignore this
     #[arg(long, value_delimiter = ',', default_value = "grpc,kafka,nats")]
     systems: Vec<System>,
+    /// Also start Apache Kafka from the jars in this folder, such as a release's libs, and measure it synced and not
+    #[arg(long, value_name = "DIR")]
+    kafka_libs: Option<PathBuf>,
+    /// How long that Kafka is loaded before anything is measured
+    #[arg(long, default_value = "60s", value_parser = crate::duration)]
+    kafka_warm_up: Duration,
     /// Also measure the Kafka-protocol cluster that has a broker at this address, in topics named bench-*
     #[arg(long, value_name = "HOST:PORT")]
     kafka: Option<String>,
@@ -75,6 +84,12 @@ enum Part {
     Wide,
     /// One record at a time, back to back and at a fixed rate
     Latency,
+    /// The time from produce to consume, at half of Kafka's top rate. It needs --kafka-libs
+    Delivery,
+    /// Batched, with and without 20 readers at the tail
+    Tail,
+    /// Kafka's own producer and consumer performance tests. It needs --kafka-libs
+    Tools,
     /// Bulk through nodes that are not the primary
     Forwarded,
     /// Ten times the connections, and ten times what is in flight
@@ -83,8 +98,20 @@ enum Part {
     Frozen,
     /// Ten times the ranges, and ten times the stored data
     Growth,
-    /// Reading a backlog, and what a reader of cold data does to writes
+    /// Reading a backlog
+    Backlog,
+    /// That, and what a reader of cold data does to writes
     Reading,
+}
+
+impl Part {
+    fn needs_apache(self) -> bool {
+        matches!(self, Self::Delivery | Self::Tools)
+    }
+
+    fn name(self) -> String {
+        self.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default()
+    }
 }
 
 /// What was measured, by workload name and system.
@@ -96,7 +123,11 @@ struct Session<'a> {
     bench: &'a Bench,
     report: &'a mut Report,
     span: Span,
+    jars: Option<Jars>,
+    apache: Option<Rc<ApacheKafka>>,
     results: Results,
+    /// The rate at which each system's backlog was read from its cache.
+    backlogs: BTreeMap<System, Figure>,
     /// The most bytes of memory that a node has used in the runs that `results` does not hold.
     other_peak: Option<u64>,
 }
@@ -107,6 +138,8 @@ impl Compare {
         if self.systems.contains(&System::Nats) {
             Nats::program().context("leave NATS out with --systems grpc,kafka, or install it")?;
         }
+        let jars = self.kafka_libs.as_deref().map(Jars::find).transpose().context("--kafka-libs cannot be used")?;
+        let parts = self.parts()?;
         if let Some(path) = &self.svg {
             // The file is opened now, so that a wrong path fails before minutes of measuring.
             File::options().create(true).append(true).open(path).with_context(|| format!("cannot write {path:?}"))?;
@@ -118,20 +151,44 @@ impl Compare {
         // A load may write a quarter of the free disk, so that its three copies leave a quarter free.
         let room = free_bytes(&bench.options.dir).map_or(u64::MAX, |free| free / 4);
         let span = Span { warm_up: self.warm_up, measured: self.duration, max_bytes: self.max_bytes.min(room) };
-        let mut session = Session { args: &self, bench, report, span, results: Results::new(), other_peak: None };
-        let parts = if self.only.is_empty() { Part::value_variants() } else { &self.only };
-        bench.progress.plan(parts.len());
-        for &part in parts {
-            bench.progress.step(part.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default());
-            session.run(part).await?;
+        let mut session = Session {
+            args: &self,
+            bench,
+            report,
+            span,
+            jars: jars.clone(),
+            apache: None,
+            results: Results::new(),
+            backlogs: BTreeMap::new(),
+            other_peak: None,
+        };
+        bench.progress.plan(parts.len() + usize::from(jars.is_some()));
+        if let Some(jars) = &jars {
+            session.warm_apache(jars).await?;
+        }
+        for part in parts {
+            bench.progress.step(part.name());
+            let outcome = session.run(part).await;
+            session.report.unless_failed(&part.name(), outcome);
         }
         if let Some(most) = session.peak_memory() {
             session.report.target("a node's peak memory, in any workload", most, Bound::AtMost(MAX_NODE_BYTES));
         }
         if let Some(path) = &self.svg {
-            std::fs::write(path, chart::draw(&session.results)).with_context(|| format!("cannot write {path:?}"))?;
+            let written = std::fs::write(path, chart::draw(&session.results, &session.backlogs));
+            session.report.unless_failed("the chart", written.with_context(|| format!("cannot write {path:?}")));
         }
         Ok(())
+    }
+
+    fn parts(&self) -> Result<Vec<Part>> {
+        let can_run = |part: &Part| self.kafka_libs.is_some() || !part.needs_apache();
+        if let Some(part) = self.only.iter().find(|part| !can_run(part)) {
+            bail!("the part {} needs Apache Kafka; name its jars with --kafka-libs", part.name());
+        }
+        // Reading includes the backlog.
+        let all = Part::value_variants().iter().copied().filter(|part| can_run(part) && *part != Part::Backlog);
+        Ok(if self.only.is_empty() { all.collect() } else { self.only.clone() })
     }
 }
 
@@ -139,57 +196,71 @@ impl Session<'_> {
     async fn run(&mut self, part: Part) -> Result<()> {
         match part {
             Part::Bulk => self.bulk().await,
-            Part::Batched => self.against_nats(BATCHED, 5.0).await,
-            Part::Single => self.against_nats(SINGLE, 3.0).await,
+            Part::Batched => self.batched().await,
+            Part::Single => self.single().await,
             Part::Wide => self.wide().await,
             Part::Latency => self.latency().await,
+            Part::Delivery => self.delivery().await,
+            Part::Tail => self.tail().await,
+            Part::Tools => self.tools().await,
             Part::Forwarded => self.forwarded().await,
             Part::Overload => self.overload().await,
             Part::Frozen => self.frozen().await,
             Part::Growth => self.growth().await,
+            Part::Backlog => self.backlog().await,
             Part::Reading => self.reading().await,
         }
     }
 
-    async fn bulk(&mut self) -> Result<()> {
-        let dir = &self.bench.options.dir;
-        let duration = self.span.measured;
-        let mut rates = Vec::new();
-        let cases = [(BULK, Route::ToPrimary)];
-        self.take_turns(&self.systems(), &cases, || limits::disk(dir, duration).map(|rate| rates.push(rate))).await?;
-        let limit = self.report_rates("The machine", ("limit", "three writers that overwrite and sync, each"), rates);
-        self.hold((BULK, "throughput over the disk's limit"), Runs::throughput, |_, _| limit, Bound::AtLeast(0.6));
-        Ok(())
-    }
-
-    async fn against_nats(&mut self, workload: Workload, times: f64) -> Result<()> {
-        self.measure(&self.systems(), &[workload]).await?;
-        let nats = self.figure(workload, System::Nats, Runs::records_per_second);
-        self.hold((workload, "rate over NATS"), Runs::records_per_second, |_, _| nats, Bound::AtLeast(times));
-        Ok(())
-    }
-
-    async fn wide(&mut self) -> Result<()> {
-        // NATS would need a Raft group for each of the ranges.
-        let systems = Vec::from_iter(self.systems().into_iter().filter(|&system| system != System::Nats));
-        self.measure(&systems, &[WIDE, NARROW]).await?;
-        self.hold_rate(WIDE, NARROW, 0.8);
-        Ok(())
-    }
-
-    async fn latency(&mut self) -> Result<()> {
-        self.measure(&self.systems(), &[LATENCY, PACED]).await?;
-        for workload in [LATENCY, PACED] {
-            for (what, quantile, times) in [("p50 over NATS", 0.5, 1.5), ("p99 over NATS", 0.99, 2.0)] {
-                let nats = self.figure(workload, System::Nats, |runs| runs.latency(quantile));
-                self.hold((workload, what), |runs| runs.latency(quantile), |_, _| nats, Bound::AtMost(times));
-            }
+    /// Starts Kafka, and loads it until Java's compiler has brought it to its speed.
+    async fn warm_apache(&mut self, jars: &Jars) -> Result<()> {
+        self.bench.progress.step(format!("starting and warming up {}", jars.version));
+        let kafka = Rc::new(ApacheKafka::start(self.bench, jars).await?);
+        let running = Running::Apache(kafka.clone(), &[]);
+        let loads = [Workload { readers: BATCHED.ranges, ..BATCHED }, BULK, SINGLE, WIDE, BATCHED];
+        let measured = self.args.kafka_warm_up / loads.len() as u32;
+        for load in loads {
+            running.measure(load, Route::ToPrimary, Span { warm_up: Duration::ZERO, measured, ..self.span }).await?;
         }
+        self.report.note(format!("{} does not sync a write unless flush.messages is set.", jars.version));
+        self.apache = Some(kafka);
         Ok(())
+    }
+
+    async fn start(&mut self, system: System) -> Result<Running> {
+        let apache = || self.apache.clone().context("Kafka is not running; name its jars with --kafka-libs");
+        Ok(match system {
+            System::Grpc => Running::Grpc(Cluster::open(self.bench, 3).await?),
+            System::Kafka => Running::Kafka(Cluster::open(self.bench, 3).await?),
+            System::Apache => Running::Apache(apache()?, &[]),
+            System::ApacheSynced => Running::Apache(apache()?, &[("flush.messages", "1")]),
+            System::Given => Running::Given(self.args.kafka.clone().context("no cluster was given")?),
+            System::Nats => {
+                let nats = Nats::start(self.bench).await?;
+                let note = format!("{} ran with its defaults, under which it does not sync a write.", nats.version);
+                self.report.note(note);
+                Running::Nats(Box::new(nats))
+            }
+        })
+    }
+
+    /// Starts the systems, and leaves out any that fail to.
+    async fn start_all(&mut self, systems: &[System]) -> Vec<(System, Running)> {
+        let mut running = Vec::new();
+        for &system in systems {
+            let started = self.start(system).await;
+            running.extend(self.report.unless_failed(system.name(), started).map(|started| (system, started)));
+        }
+        running
     }
 
     fn systems(&self) -> Vec<System> {
-        self.args.systems.iter().copied().chain(self.args.kafka.as_ref().map(|_| System::Given)).collect()
+        let apache = self.apache.iter().flat_map(|_| System::APACHE);
+        self.args.systems.iter().copied().chain(apache).chain(self.args.kafka.as_ref().map(|_| System::Given)).collect()
+    }
+
+    fn systems_but(&self, left_out: &[System]) -> Vec<System> {
+        self.systems().into_iter().filter(|system| !left_out.contains(system)).collect()
     }
 
     fn rangelog_systems(&self) -> Vec<System> {
@@ -208,21 +279,15 @@ impl Session<'_> {
         cases: &[(Workload, Route)],
         mut also: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        let mut running = Vec::new();
-        for &system in systems {
-            let started = Running::start(system, self.bench, self.args.kafka.as_deref().unwrap_or_default()).await?;
-            if let Running::Nats(nats) = &started {
-                self.report
-                    .note(format!("{} ran with its defaults, under which it does not sync a write.", nats.version));
-            }
-            running.push((system, started));
-        }
+        let mut running = self.start_all(systems).await;
         let mut results = Results::new();
         for _ in 0..self.args.repeats {
             for &(workload, route) in cases {
                 for (system, running) in &running {
                     settle_disk();
-                    let run = running.measure(workload, route, self.span).await.context(system.name())?;
+                    let run = running.measure(workload, route, self.span).await;
+                    let what = format!("{} ({})", workload.name, system.name());
+                    let Some(run) = self.report.unless_failed(&what, run) else { continue };
                     let empty = Runs { workload, runs: Vec::new() };
                     results.entry((workload.name, *system)).or_insert(empty).runs.push(run);
                 }
@@ -230,7 +295,8 @@ impl Session<'_> {
             settle_disk();
             also()?;
             // The order rotates, so that the same system does not always run while the disk recovers from another.
-            running.rotate_left(systems.len().min(1));
+            let first = running.len().min(1);
+            running.rotate_left(first);
         }
         for (workload, _) in cases {
             systems.iter().for_each(|&system| self.keep(system, results.remove(&(workload.name, system))));
@@ -241,6 +307,9 @@ impl Session<'_> {
     fn keep(&mut self, system: System, runs: impl IntoIterator<Item = Runs>) {
         for runs in runs {
             self.report.row("Writing", runs.to_row(system.name()));
+            if runs.workload.readers > 0 {
+                self.report.row("From produce to consume", runs.to_delivery_row(system.name()));
+            }
             self.report.note(format!("{}.", runs.workload));
             self.results.insert((runs.workload.name, system), runs);
         }
@@ -272,6 +341,19 @@ impl Session<'_> {
                 self.report.target(format!("{}: {what} ({})", workload.name, system.name()), ratio, bound);
             }
         }
+    }
+
+    /// Sets the target that the figure `of`, divided by a rival's for the same workload, is within `bound`.
+    fn hold_to(
+        &mut self,
+        rival: System,
+        (workload, what): (Workload, &str),
+        of: impl Fn(&Runs) -> Figure,
+        bound: Bound,
+    ) {
+        let theirs = self.figure(workload, rival, &of);
+        let rival = if rival == System::Nats { "NATS" } else { "unsynced Kafka" };
+        self.hold((workload, &format!("{what} over {rival}")), of, |_, _| theirs, bound);
     }
 
     /// Sets the target that a workload's rate is at least `share` of that of `base` on the same protocol.

@@ -1,6 +1,6 @@
 //! Reading a backlog: how fast it goes, and what it does to writes when it has to come from the disk.
 
-use std::{fs, io, path::Path, thread, time::Duration};
+use std::{collections::BTreeMap, fs, io, path::Path, thread, time::Duration};
 
 use anyhow::Result;
 use rangelog_client::{Client, TopicOptions};
@@ -29,27 +29,53 @@ impl Session<'_> {
     }
 
     /// Times the reading of a backlog. That read also checks it, since it compares every byte.
-    async fn backlog(&mut self) -> Result<()> {
+    pub(super) async fn backlog(&mut self) -> Result<()> {
         let cluster = Cluster::open(self.bench, 3).await?;
+        let kafka_topic = |bootstrap| kafka::Topic::create(bootstrap, BULK.ranges, Route::ToPrimary, &[]);
         let grpc = self.filled(grpc::Topic::create(&cluster, BULK.ranges, Route::ToPrimary).await?).await?;
-        let kafka = kafka::Topic::create(&cluster.nodes[0].kafka, BULK.ranges, Route::ToPrimary).await?;
-        let kafka = self.filled(kafka).await?;
+        let kafka = self.filled(kafka_topic(&cluster.nodes[0].kafka).await?).await?;
+        let apache = match &self.apache {
+            Some(apache) => Some(self.filled(kafka_topic(&apache.bootstrap).await?).await?),
+            None => None,
+        };
         cluster.settle().await;
+        settle_disk();
 
         let mut copies = Vec::new();
-        let mut rates = [Vec::new(), Vec::new()];
-        for _ in 0..self.args.repeats {
+        let mut rates: BTreeMap<System, Vec<f64>> = BTreeMap::new();
+        // The first pass is told apart, since Rangelog makes it from the disk.
+        for _ in 0..=self.args.repeats {
             copies
                 .push(limits::file_to_socket(&self.bench.options.dir, self.span.measured.min(Duration::from_secs(1)))?);
-            rates[0].push(read_rate(&grpc).await?);
-            rates[1].push(read_rate(&kafka).await?);
+            rates.entry(System::Grpc).or_default().push(read_rate(&grpc).await?);
+            rates.entry(System::Kafka).or_default().push(read_rate(&kafka).await?);
+            if let Some(apache) = &apache {
+                rates.entry(System::Apache).or_default().push(read_rate(apache).await?);
+            }
         }
         self.note_memory(&cluster);
+        if let Some((generator, apache)) = apache.zip(self.apache.as_ref()) {
+            generator.log.delete().await?;
+            apache.settle().await?;
+        }
         let limit = self.report_rates("The machine", ("limit", "a cached file, copied to a loopback socket"), copies);
-        for (system, rates) in System::RANGELOG.into_iter().zip(rates) {
-            let rate = self.report_rates("Reading a backlog", ("system", system.name()), rates);
-            let what = format!("backlog: throughput over a plain copy's ({})", system.name());
-            self.report.target(what, rate.over(limit), Bound::AtLeast(0.5));
+        let mut first_passes = BTreeMap::new();
+        for (system, mut rates) in rates {
+            let again = rates.split_off(1);
+            let row = ("system", system.name());
+            first_passes.insert(system, self.report_rates("Reading a backlog for the first time", row, rates));
+            let again = self.report_rates("Reading it again", row, again);
+            self.backlogs.insert(system, again);
+        }
+        for system in System::RANGELOG {
+            let what = format!("backlog, again: throughput over a plain copy's ({})", system.name());
+            self.report.target(what, self.backlogs[&system].over(limit), Bound::AtLeast(0.5));
+            for (pass, rates) in [("first", &first_passes), ("again", &self.backlogs)] {
+                if let Some(&theirs) = rates.get(&System::Apache) {
+                    let what = format!("backlog, {pass}: throughput over Kafka's ({})", system.name());
+                    self.report.target(what, rates[&system].over(theirs), Bound::AtLeast(1.2));
+                }
+            }
         }
         Ok(())
     }

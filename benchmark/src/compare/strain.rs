@@ -17,7 +17,7 @@ use crate::{
     report::{Bound, Figure, Unit},
 };
 
-const MAX_IDLE_BYTES: f64 = (40 << 20) as f64;
+const MAX_IDLE_BYTES: f64 = (24 << 20) as f64;
 
 impl Session<'_> {
     pub(super) async fn forwarded(&mut self) -> Result<()> {

@@ -22,6 +22,10 @@ impl Runs {
         median(Unit::Seconds, self.runs.iter().filter_map(|run| Some(run.latency.quantile(quantile)?.as_secs_f64())))
     }
 
+    pub fn delivery(&self, quantile: f64) -> Figure {
+        median(Unit::Seconds, self.runs.iter().filter_map(|run| Some(run.delivery.quantile(quantile)?.as_secs_f64())))
+    }
+
     /// The CPU time that all nodes together spent on a record.
     pub fn cpu_per_record(&self) -> Figure {
         let per_record = |run: &Run| {
@@ -39,17 +43,25 @@ impl Runs {
 
     pub fn to_row(&self, system: &str) -> Row {
         let generator = |run: &Run| Some(run.generator_cpu?.div_duration_f64(run.elapsed));
-        Row::default()
-            .text("workload", self.workload.name)
-            .text("system", system)
+        let records_per_gb = 1e9 / self.workload.record_bytes as f64;
+        self.heading(system)
             .figure("records/s", self.records_per_second())
             .figure("spread", spread(self.rates()))
             .figure("throughput", self.throughput())
             .figure("p50", self.latency(0.5))
             .figure("p99", self.latency(0.99))
             .figure("CPU per record", self.cpu_per_record())
+            .figure("CPU per GB", Figure::new(Unit::Seconds, self.cpu_per_record().value.map(|it| it * records_per_gb)))
             .figure("peak memory", self.peak_memory())
             .figure("generator CPU", median(Unit::Cores, self.runs.iter().filter_map(generator)))
+    }
+
+    pub fn to_delivery_row(&self, system: &str) -> Row {
+        self.heading(system).figure("p50", self.delivery(0.5)).figure("p99", self.delivery(0.99))
+    }
+
+    fn heading(&self, system: &str) -> Row {
+        Row::default().text("workload", self.workload.name).text("system", system)
     }
 
     fn rates(&self) -> impl Iterator<Item = f64> {

@@ -61,9 +61,8 @@ impl Fault {
     fn longest_stall_seconds(self, ranges: u32) -> Option<f64> {
         let seconds = match self {
             Self::None => return None,
-            Self::Kill => 1.5,
-            Self::Freeze | Self::Cut => 3.0,
-            Self::Term => 0.5,
+            Self::Kill | Self::Term => 0.5,
+            Self::Freeze | Self::Cut => 2.0,
         };
         Some(if ranges >= MANY_RANGES { 2.0 * seconds } else { seconds })
     }

@@ -19,6 +19,7 @@ pub struct Report {
     targets: Vec<Target>,
     notes: Vec<String>,
     failed_records: u64,
+    failed_measurements: u64,
 }
 
 struct Table {
@@ -52,7 +53,14 @@ struct Target {
 
 impl Report {
     pub fn new(machine: String) -> Self {
-        Self { machine, tables: Vec::new(), targets: Vec::new(), notes: Vec::new(), failed_records: 0 }
+        Self {
+            machine,
+            tables: Vec::new(),
+            targets: Vec::new(),
+            notes: Vec::new(),
+            failed_records: 0,
+            failed_measurements: 0,
+        }
     }
 
     /// Adds a row to the table with this title, which its first row creates.
@@ -74,9 +82,17 @@ impl Report {
         self.failed_records += failed_records;
     }
 
+    /// Gives the result of a measurement. If there is none, notes why, and fails the run once its report is out.
+    pub fn unless_failed<T>(&mut self, what: &str, outcome: anyhow::Result<T>) -> Option<T> {
+        self.failed_measurements += u64::from(outcome.is_err());
+        outcome.map_err(|error| self.note(format!("FAILED, {what}: {error:#}"))).ok()
+    }
+
     /// Whether the run that this reports on succeeded.
     pub fn outcome(&self) -> anyhow::Result<()> {
         anyhow::ensure!(self.failed_records == 0, "{} records failed; the report says why", self.failed_records);
+        let failed = self.failed_measurements;
+        anyhow::ensure!(failed == 0, "{failed} of the measurements failed; the report says why");
         Ok(())
     }
 

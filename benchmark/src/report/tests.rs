@@ -88,3 +88,16 @@ fn json_has_plain_numbers_under_keys_that_name_their_units() {
     let target = json!({"target": "errors", "at_most": 0.0, "measured": 3, "cut_off": false, "met": false});
     assert_eq!(report["targets"][0], target);
 }
+
+#[test]
+fn a_failed_measurement_fails_the_run_and_leaves_the_others_in_the_report() {
+    let mut report = Report::new("2 cores".to_owned());
+    let rate = report.unless_failed("single", Ok(7_u64)).unwrap();
+    report.row("Writing", Row::default().figure("rate", rate));
+    report.outcome().unwrap();
+
+    assert_eq!(report.unless_failed::<u64>("bulk", Err(anyhow::anyhow!("the disk is full"))), None);
+    assert_eq!(report.outcome().unwrap_err().to_string(), "1 of the measurements failed; the report says why");
+    assert_eq!(report.to_json()["notes"], json!(["FAILED, bulk: the disk is full"]));
+    assert_eq!(report.to_json()["tables"][0]["rows"], json!([{"rate": 7}]));
+}

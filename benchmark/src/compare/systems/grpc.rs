@@ -14,7 +14,7 @@ use tonic::{Streaming, transport::Endpoint};
 use super::{Route, encode};
 use crate::{
     cluster::Cluster,
-    compare::generator::{Connection, Log},
+    compare::generator::{Connection, Log, Until},
     ledger::Values,
     topic::fresh_name,
 };
@@ -64,8 +64,9 @@ impl Log for Topic {
         Ok(Stream { range, requests, responses, results: Vec::new() })
     }
 
-    async fn read(&self, range: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        let mut reader = self.client.reader(&self.name).range(self.ranges[range as usize].0).open().await?;
+    async fn read(&self, range: u32, until: Until, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let reader = self.client.reader(&self.name).range(self.ranges[range as usize].0);
+        let mut reader = reader.follow(until == Until::Dropped).open().await?;
         while let Some(record) = reader.next().await? {
             found(record.offset, record.value.as_deref().unwrap_or_default())?;
         }

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    compare::generator::{Connection, Log},
+    compare::generator::{Connection, Log, Until},
     ledger::Values,
     nats::Nats,
     topic::fresh_name,
@@ -52,13 +52,15 @@ impl Log for Streams {
         Ok(Publisher { socket, subject, inbox, out: Vec::new(), line: String::new() })
     }
 
-    async fn read(&self, range: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    async fn read(&self, range: u32, until: Until, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let (stream, _) = &self.streams[range as usize];
-        let stored = stream.get_info().await?.state.messages;
+        let wanted = match until {
+            Until::End => stream.get_info().await?.state.messages as usize,
+            Until::Dropped => usize::MAX,
+        };
         let config = pull::Config { ack_policy: AckPolicy::None, memory_storage: true, ..Default::default() };
         let consumer = stream.create_consumer(config).await?;
-        let mut messages =
-            consumer.stream().max_messages_per_batch(MESSAGES_PER_PULL).messages().await?.take(stored as usize);
+        let mut messages = consumer.stream().max_messages_per_batch(MESSAGES_PER_PULL).messages().await?.take(wanted);
         while let Some(message) = messages.try_next().await? {
             found(message.info().map_err(anyhow::Error::from_boxed)?.stream_sequence, &message.payload)?;
         }

@@ -7,18 +7,20 @@ use tokio::time::{Instant, sleep};
 
 use super::{Route, encode};
 use crate::{
-    compare::generator::{Connection, Log},
-    kafka_wire::{Broker, Layout, whole_batches},
+    compare::generator::{Connection, Log, Until},
+    kafka_wire::{Broker, Layout, Settings, whole_batches},
     ledger::Values,
     topic::fresh_name,
 };
 
 const LEADERS_TIMEOUT: Duration = Duration::from_secs(60);
 const LEADERS_POLL: Duration = Duration::from_millis(50);
+/// Java's `fetch.max.wait.ms`.
+const FETCH_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Topic {
-    bootstrap: String,
-    name: String,
+    pub bootstrap: String,
+    pub name: String,
     /// The address of each partition's leader, which is read from. Writes go to its address in `frontends`.
     leaders: Vec<String>,
     frontends: Vec<String>,
@@ -30,11 +32,11 @@ pub async fn replicas_at(bootstrap: &str) -> Result<i16> {
 }
 
 impl Topic {
-    pub async fn create(bootstrap: &str, partitions: u32, route: Route) -> Result<Self> {
+    pub async fn create(bootstrap: &str, partitions: u32, route: Route, settings: Settings) -> Result<Self> {
         let mut broker = Broker::connect(bootstrap).await?;
         let name = fresh_name();
         let replicas = replicas_at(bootstrap).await?;
-        broker.create_topic(&name, partitions, replicas).await.context("cannot create a topic")?;
+        broker.create_topic(&name, partitions, replicas, settings).await.context("cannot create a topic")?;
 
         let deadline = Instant::now() + LEADERS_TIMEOUT;
         loop {
@@ -71,13 +73,18 @@ impl Log for Topic {
         Ok(Producer { broker, topic: self.name.clone(), partition, first_ids: VecDeque::new() })
     }
 
-    async fn read(&self, partition: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    async fn read(&self, partition: u32, until: Until, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let mut broker = Broker::connect(&self.leaders[partition as usize]).await?;
+        if until == Until::Dropped {
+            broker.fetch_wait = FETCH_WAIT;
+        }
         let mut next = 0;
         loop {
             let (end, batches) = broker.fetch(&self.name, partition, next).await?;
-            if next >= end {
-                return Ok(());
+            match until {
+                Until::End if next >= end => return Ok(()),
+                Until::Dropped if batches.is_empty() => continue,
+                _ => {}
             }
             let asked = next;
             for batch in whole_batches(batches) {

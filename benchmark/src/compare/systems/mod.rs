@@ -4,9 +4,9 @@ pub mod grpc;
 mod jetstream;
 pub mod kafka;
 
-use std::{ops::Range, time::SystemTime};
+use std::{ops::Range, rc::Rc, time::SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use clap::ValueEnum;
 use rangelog_protocol::batch::{BatchBuilder, Record};
@@ -16,8 +16,9 @@ use super::{
     workload::Workload,
 };
 use crate::{
-    Bench,
+    apache_kafka::ApacheKafka,
     cluster::{Cluster, Usage},
+    kafka_wire::Settings,
     ledger::Values,
     nats::Nats,
 };
@@ -34,17 +35,24 @@ pub enum System {
     /// NATS JetStream
     Nats,
     #[value(skip)]
+    Apache,
+    #[value(skip)]
+    ApacheSynced,
+    #[value(skip)]
     Given,
 }
 
 impl System {
     pub const RANGELOG: [Self; 2] = [Self::Grpc, Self::Kafka];
+    pub const APACHE: [Self; 2] = [Self::Apache, Self::ApacheSynced];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Grpc => "Rangelog, gRPC",
             Self::Kafka => "Rangelog, Kafka protocol",
             Self::Nats => "NATS JetStream",
+            Self::Apache => "Kafka, unsynced",
+            Self::ApacheSynced => "Kafka, flush.messages=1",
             Self::Given => "--kafka",
         }
     }
@@ -70,30 +78,35 @@ pub enum Running {
     Grpc(Cluster),
     Kafka(Cluster),
     Nats(Box<Nats>),
+    /// One cluster serves the whole run, since it takes long to warm up. Its topics get these settings.
+    Apache(Rc<ApacheKafka>, Settings),
     Given(String),
 }
 
 impl Running {
-    pub async fn start(system: System, bench: &Bench, given: &str) -> Result<Self> {
-        Ok(match system {
-            System::Grpc => Self::Grpc(Cluster::open(bench, 3).await?),
-            System::Kafka => Self::Kafka(Cluster::open(bench, 3).await?),
-            System::Nats => Self::Nats(Box::new(Nats::start(bench).await?)),
-            System::Given => Self::Given(given.to_owned()),
-        })
-    }
-
     /// Runs a workload in a new topic, reads it back and deletes it.
     pub async fn measure(&self, workload: Workload, route: Route, span: Span) -> Result<Run> {
         let ranges = workload.ranges;
         match self {
             Self::Grpc(cluster) => self.run(grpc::Topic::create(cluster, ranges, route).await?, workload, span).await,
-            Self::Kafka(cluster) => {
-                self.run(kafka::Topic::create(&cluster.nodes[0].kafka, ranges, route).await?, workload, span).await
-            }
             Self::Nats(nats) => self.run(jetstream::Streams::create(nats, ranges).await?, workload, span).await,
-            Self::Given(address) => self.run(kafka::Topic::create(address, ranges, route).await?, workload, span).await,
+            _ => self.run(self.kafka_topic(ranges, route).await?, workload, span).await,
         }
+    }
+
+    pub async fn kafka_topic(&self, partitions: u32, route: Route) -> Result<kafka::Topic> {
+        let (bootstrap, settings) = match self {
+            Self::Grpc(cluster) | Self::Kafka(cluster) => (&cluster.nodes[0].kafka, &[][..]),
+            Self::Apache(kafka, settings) => (&kafka.bootstrap, *settings),
+            Self::Given(address) => (address, &[][..]),
+            Self::Nats(_) => bail!("NATS does not speak Kafka's protocol"),
+        };
+        kafka::Topic::create(bootstrap, partitions, route, settings).await
+    }
+
+    pub async fn delete(&self, log: impl Log) -> Result<()> {
+        log.delete().await?;
+        if let Self::Apache(kafka, _) = self { kafka.settle().await } else { Ok(()) }
     }
 
     async fn run(&self, log: impl Log, workload: Workload, span: Span) -> Result<Run> {
@@ -101,7 +114,7 @@ impl Running {
         let run = generator.run(span, || self.usage()).await?;
         // A log that fails its check is not deleted, since it is evidence.
         generator.verify().await?;
-        generator.log.delete().await?;
+        self.delete(generator.log).await?;
         Ok(run)
     }
 
@@ -109,6 +122,7 @@ impl Running {
         match self {
             Self::Grpc(cluster) | Self::Kafka(cluster) => cluster.usage(),
             Self::Nats(nats) => nats.usage(),
+            Self::Apache(kafka, _) => kafka.usage(),
             Self::Given(_) => vec![None],
         }
     }
