@@ -4,7 +4,7 @@
 
 use std::{io, num::NonZeroUsize, ops::Range, sync::Arc};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures::future::try_join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -28,8 +28,8 @@ pub(super) const DIRECTORY: &str = "segments";
 pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
 
 const FORMAT: Format = Format { magic: *b"RLSEGMNT", version: 1 };
-/// Frames are gathered into writes of about this size; a piece that is larger by itself is not copied.
-pub(super) const WRITE_BYTES: usize = 256 << 10;
+/// Frames are gathered until a write has this size.
+pub(super) const WRITE_BYTES: usize = 1 << 20;
 /// How much of the end of a file stays in the system's cache when the rest is dropped. The rest is dropped in steps of
 /// this size, since the system keeps a unit of its cache that is released only in part.
 const CACHED_BYTES: u64 = 4 << 20;
@@ -44,13 +44,21 @@ const MAX_FRAME_BYTES: usize = 2 * MAX_BATCH_BYTES;
 /// Something to be done to a copy's files. One copy's changes are made in order.
 pub(super) enum Change {
     /// At position zero, the header is written too.
-    Write { position: u64, bytes: Bytes },
+    Write { position: u64, bytes: Bytes, caching: Caching },
     /// Cuts off what lies past a sealed end.
     Truncate { position: u64 },
     /// Replaces the index file with these bytes.
     SaveIndex(Vec<u8>),
     /// Removes the segment file and the index.
     Remove,
+}
+
+/// Whether frames that are written belong in the system's cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caching {
+    /// A reader is likely to need them.
+    Keep,
+    Avoid,
 }
 
 pub(super) struct Files {
@@ -85,13 +93,15 @@ fn header(segment: SegmentRef) -> Vec<u8> {
     FORMAT.wrap(&stored::encode_segment_header(segment))
 }
 
-/// Starts the writeback of a large write at once. Otherwise a checkpoint would start all of them, and stall rounds.
-fn write_early(file: &dyn File, bytes: &[u8], position: u64) -> io::Result<()> {
-    file.write_at(bytes, HEADER_LEN + position)?;
-    if bytes.len() >= WRITE_BYTES / 2 {
-        file.release(HEADER_LEN + position, bytes.len() as u64);
+/// Writes frames that follow each other. The disk starts on a large write at once. Otherwise a checkpoint would start on
+/// all of them, and stall rounds.
+pub(super) fn write_frames(file: &dyn File, frames: &[Bytes], position: u64, caching: Caching) -> io::Result<()> {
+    let at = HEADER_LEN + position;
+    match (caching, frames) {
+        (Caching::Avoid, _) => file.write_uncached(&Vec::from_iter(frames.iter().map(|bytes| &bytes[..])), at),
+        (Caching::Keep, [bytes]) => file.write_through(bytes, at),
+        (Caching::Keep, _) => file.write_through(&frames.concat(), at),
     }
-    Ok(())
 }
 
 /// What the system may drop from its cache because a copy has grown between these positions.
@@ -206,44 +216,32 @@ impl Files {
         Index::decode(&self.disk.read_whole(&index_path(segment)).ok()??).filter(|index| index.segment == segment)
     }
 
-    /// Writes frames to a copy's file, and returns the file for syncing. `None` if it is missing: only `apply` makes
-    /// one.
-    pub fn write_through(&self, segment: SegmentRef, position: u64, bytes: &[u8]) -> io::Result<Option<Arc<dyn File>>> {
-        let Some(file) = self.open(segment)? else { return Ok(None) };
-        file.write_at(bytes, HEADER_LEN + position)?;
-        // The disk can then work on these while the round's next frames are copied.
-        file.release(HEADER_LEN + position, bytes.len() as u64);
-        Ok(Some(file))
-    }
-
     /// Makes the changes, without syncing. Returns the copies whose file had vanished from under them.
     pub fn apply(&self, mut changes: Vec<(SegmentRef, Change)>) -> io::Result<Vec<SegmentRef>> {
         changes.sort_by_key(|(segment, _)| *segment);
         let mut changes = changes.into_iter().peekable();
         let mut vanished = Vec::new();
-        let mut gathered = Vec::new();
         while let Some((segment, change)) = changes.next() {
             match change {
-                Change::Write { position, bytes } => {
+                Change::Write { position, bytes, caching } => {
                     let (file, created) = self.open_or_create(segment)?;
                     vanished.extend((created && position > 0).then_some(segment));
                     if position == 0 || created {
                         file.write_at(&header(segment), 0)?;
                     }
-                    if bytes.len() >= WRITE_BYTES {
-                        write_early(&*file, &bytes, position)?;
-                        continue;
-                    }
-                    gathered.clear();
-                    gathered.put_slice(&bytes);
+                    let mut len = bytes.len();
+                    let mut gathered = vec![bytes];
                     while let Some((_, Change::Write { bytes, .. })) = changes.next_if(|(owner, next)| {
-                        let end = position + gathered.len() as u64;
-                        matches!(next, Change::Write { position, bytes }
-                            if *owner == segment && *position == end && gathered.len() + bytes.len() <= WRITE_BYTES)
+                        let end = position + len as u64;
+                        matches!(next, Change::Write { position, .. } if *owner == segment && *position == end)
+                            && len < WRITE_BYTES
                     }) {
-                        gathered.put_slice(&bytes);
+                        len += bytes.len();
+                        gathered.push(bytes);
                     }
-                    write_early(&*file, &gathered, position)?;
+                    // A write past the cache waits for the disk, and a flush has many files to get through.
+                    let caching = if len >= WRITE_BYTES / 2 { caching } else { Caching::Keep };
+                    write_frames(&*file, &gathered, position, caching)?;
                 }
                 Change::Truncate { position } => {
                     self.open(segment)?.map_or(Ok(()), |file| file.resize(HEADER_LEN + position))?;
@@ -272,7 +270,8 @@ impl Files {
         Ok(())
     }
 
-    fn open(&self, segment: SegmentRef) -> io::Result<Option<Arc<dyn File>>> {
+    /// `None` if the copy has no file: only `apply` makes one.
+    pub fn open(&self, segment: SegmentRef) -> io::Result<Option<Arc<dyn File>>> {
         let mut open = self.open.lock();
         unless_missing(open.try_get_or_insert(segment, || self.disk.open(&log_path(segment))).cloned())
     }

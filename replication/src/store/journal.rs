@@ -14,11 +14,11 @@
 //! For the same reason no damage can make a blank. One that is found inside a round shows that the round never wholly
 //! reached the disk, and so was never acknowledged.
 
-use std::{io, ops::Range, sync::Arc};
+use std::{io, iter, ops::Range, sync::Arc};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use rangelog_protocol::checksum;
-use rangelog_runtime::disk::{File, unless_missing};
+use rangelog_runtime::disk::{File, aligned_buffer, unless_missing};
 
 use super::{entry::Entry, files::Files, stored};
 use crate::frame::fill_in_checksum;
@@ -33,9 +33,9 @@ pub(super) const MAX_ENTRY_LEN: usize = 84;
 const VERSION: u32 = 1;
 const PAGE: u64 = 4096;
 const BLANK_MAGIC: [u8; 8] = *b"RLBLANK\0";
-/// Blanks are written in pieces of this size. Linux caches a file in units as large as its writes, and each sync of a
-/// small round then walks all the blocks of its unit.
-const BLANK_PIECE_BYTES: u64 = 32 << 10;
+/// Blanks are written in pieces of this size. Where Linux caches the journal, it does so in units as large as its writes,
+/// and each sync of a small round then walks all the blocks of its unit.
+const BLANK_PIECE_BYTES: usize = 32 << 10;
 
 /// One run's use of the journal file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +89,7 @@ impl Ring {
         let frames_len = entries.iter().map(Entry::frames_len).sum();
         let header = Header { position, synced: position, directory_len: directory.len(), frames_len };
         let len = (header.end() - position) as usize;
-        let mut out = Vec::with_capacity(len + HEADER_LEN);
+        let mut out = aligned_buffer(len + SECTOR as usize);
         self.put(&mut out, header, &directory);
         frames.for_each(|frames| out.put_slice(frames));
         assert_eq!(out.len(), HEADER_LEN + directory.len() + frames_len, "the bytes that a round's entries name");
@@ -98,9 +98,10 @@ impl Ring {
         Round { header, bytes: out.into() }
     }
 
-    pub fn stamp(&self, position: u64, synced: u64) -> Vec<u8> {
-        let mut out = Vec::with_capacity(HEADER_LEN);
+    pub fn stamp(&self, position: u64, synced: u64) -> BytesMut {
+        let mut out = aligned_buffer(SECTOR as usize);
         self.put(&mut out, Header { position, synced, directory_len: 0, frames_len: 0 }, &[]);
+        out.resize(SECTOR as usize, 0);
         out
     }
 
@@ -109,13 +110,22 @@ impl Ring {
         [BLANK_MAGIC, self.generation.to_le_bytes(), position.to_le_bytes()]
     }
 
+    fn blanks(&self, span: Range<u64>) -> BytesMut {
+        let mut out = aligned_buffer((span.end - span.start) as usize);
+        for position in span.step_by(SECTOR as usize) {
+            out.put_slice(self.blank(position).as_flattened());
+            out.resize(out.len().next_multiple_of(SECTOR as usize), 0);
+        }
+        out
+    }
+
     /// The part of `bytes`, which start at `position`, that comes before their first blank. `None` if they have none.
     pub fn before_blank<'a>(&self, position: u64, bytes: &'a [u8]) -> Option<&'a [u8]> {
         let is_blank = |&at: &usize| bytes[at..].starts_with(self.blank(position + at as u64).as_flattened());
         (0..bytes.len()).step_by(SECTOR as usize).find(is_blank).map(|at| &bytes[..at])
     }
 
-    fn put(&self, out: &mut Vec<u8>, header: Header, directory: &[u8]) {
+    fn put(&self, out: &mut BytesMut, header: Header, directory: &[u8]) {
         out.put_u32_le(0);
         out.put_u32_le(VERSION);
         out.put_u64_le(self.generation);
@@ -191,19 +201,6 @@ impl Journal {
         Ok(journal)
     }
 
-    pub fn write_blanks(&self, span: Range<u64>) -> io::Result<()> {
-        let mut piece = Vec::new();
-        for start in span.clone().step_by(BLANK_PIECE_BYTES as usize) {
-            piece.clear();
-            for position in (start..span.end.min(start + BLANK_PIECE_BYTES)).step_by(SECTOR as usize) {
-                piece.put_slice(self.ring.blank(position).as_flattened());
-                piece.resize(piece.len().next_multiple_of(SECTOR as usize), 0);
-            }
-            self.write(start, &piece)?;
-        }
-        Ok(())
-    }
-
     /// The header at `position` and its entries, if they are intact. `sector` is what the journal has there.
     pub fn directory(&self, position: u64, sector: &[u8]) -> io::Result<Option<(Header, Vec<Entry>)>> {
         let Some(header) = self.ring.claim(position, sector) else { return Ok(None) };
@@ -219,11 +216,26 @@ impl Journal {
         self.read(header.position + (HEADER_LEN + header.directory_len) as u64, header.frames_len)
     }
 
-    pub fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
-        let (at, before_wrap) = self.locate(position, bytes.len());
-        let (first, second) = bytes.split_at(before_wrap);
-        self.file.write_at(first, at)?;
-        if second.is_empty() { Ok(()) } else { self.file.write_at(second, 0) }
+    pub fn write(&self, position: u64, sectors: &[u8]) -> io::Result<()> {
+        self.write_with_blanks(position, sectors, None)
+    }
+
+    /// Writes `sectors`, and blanks from their end up to `blank_until`, in one request to the disk. Nothing but a start or
+    /// the scrubber reads the journal, so it is kept out of the system's cache.
+    pub fn write_with_blanks(&self, position: u64, sectors: &[u8], blank_until: Option<u64>) -> io::Result<()> {
+        let end = position + sectors.len() as u64;
+        let blanks = blank_until.map(|until| self.ring.blanks(end..until)).unwrap_or_default();
+        let (at, mut before_wrap) = self.locate(position, sectors.len() + blanks.len());
+        let mut first = Vec::new();
+        let mut second = Vec::new();
+        for piece in iter::once(sectors).chain(blanks.chunks(BLANK_PIECE_BYTES)) {
+            let (before, after) = piece.split_at(before_wrap.min(piece.len()));
+            before_wrap -= before.len();
+            first.extend(Some(before).filter(|it| !it.is_empty()));
+            second.extend(Some(after).filter(|it| !it.is_empty()));
+        }
+        self.file.write_uncached(&first, at)?;
+        if second.is_empty() { Ok(()) } else { self.file.write_uncached(&second, 0) }
     }
 
     pub fn read(&self, position: u64, len: usize) -> io::Result<Bytes> {

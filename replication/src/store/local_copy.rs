@@ -7,6 +7,7 @@ use rangelog_protocol::Offset;
 
 use super::{
     copy::{Boundary, Summary},
+    files::Caching,
     index::Index,
 };
 
@@ -32,8 +33,8 @@ pub(super) struct LocalCopy {
     pub has_dead_bytes: bool,
     /// Its file's name is known to be durable.
     pub has_durable_name: bool,
-    /// A reader of its range has needed a file, so this copy's file is left in the page cache.
-    pub has_late_readers: bool,
+    /// Its file is kept in the page cache once a reader of its range has needed a file.
+    pub caching: Caching,
 }
 
 impl LocalCopy {
@@ -46,7 +47,7 @@ impl LocalCopy {
             is_deleting: false,
             has_dead_bytes: false,
             has_durable_name: false,
-            has_late_readers: false,
+            caching: Caching::Avoid,
         }
     }
 

@@ -21,7 +21,7 @@ use super::{
     copy::{Boundary, Health, Slice, Summary},
     entry::{Entry, Extent},
     envelope::Unreadable,
-    files::{self, Change, Files},
+    files::{self, Caching, Change, Files},
     journal::{self, Journal, Ring},
     replay::{Replay, Replayed},
 };
@@ -223,7 +223,8 @@ impl Recovery {
                     copy.damage_at(Slice::longest(segment, from, &bytes).to);
                 }
                 if !(synced && matches!(entry, Entry::Bypassed(_))) {
-                    self.changes.push((segment, Change::Write { position: from.position, bytes }));
+                    let write = Change::Write { position: from.position, bytes, caching: Caching::Keep };
+                    self.changes.push((segment, write));
                     self.written.insert(segment);
                 }
             }
@@ -254,7 +255,8 @@ impl Recovery {
                 break;
             }
             copy.write(slice.from, slice.to, slice.max_timestamp());
-            self.files.apply(vec![(segment, Change::Write { position: slice.from.position, bytes: slice.bytes })])?;
+            let write = Change::Write { position: slice.from.position, bytes: slice.bytes, caching: Caching::Keep };
+            self.files.apply(vec![(segment, write)])?;
         }
         self.copies.insert(segment, copy);
         self.written.insert(segment);

@@ -6,43 +6,68 @@
 //! - Of any other round, all but the first sector is synced first. Until that sector follows, the old stamp stands.
 //! - Frames that bypass the journal are synced before the round that names them is written.
 
-use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, io, mem, ops::Range, sync::Arc};
 
+use bytes::Bytes;
 use futures::future::{try_join_all, try_join3};
 use rangelog_peer::SegmentRef;
 use rangelog_runtime::disk::File;
 
 use super::{
     entry::Entry,
-    files::{self, Files},
+    files::{self, Caching, Files},
     journal::{Journal, Round, SECTOR},
     state::{Plan, Queued},
 };
 
 /// Blanks double what the journal writes. After a round that is larger, that would cost more than a second sync does.
 const MAX_ROUND_TO_BLANK_AFTER: u64 = 256 << 10;
-/// The least that is kept blank ahead of the rounds, and the step in which more is added.
+/// The least that is kept blank ahead of the rounds, and the shortest step in which more is added.
 const BLANK_STEP: u64 = 32 << 10;
-/// A sync is several times slower if the file system must allocate blocks, so the first lap takes fewer, longer steps.
-const FIRST_LAP_BLANK_STEP: u64 = 1 << 20;
+/// A step lasts for this many rounds like the last one, up to the longest step.
+const ROUNDS_PER_BLANK_STEP: u64 = 8;
+/// A sync is several times slower if the file system must allocate blocks, so the first lap takes only such steps.
+const LONGEST_BLANK_STEP: u64 = 1 << 20;
 
 pub(super) struct Rounds {
     files: Arc<Files>,
     journal: Journal,
     head: u64,
-    /// The sectors between the stamp and this position are blank, and synced.
+    /// Any sectors between the stamp and this position are blank, and synced.
     blank_until: u64,
 }
 
-/// A round before its header is written. All that must be synced ahead of the header has been written.
+/// The frames of one round that go straight to one file. They follow each other, unless smaller appends came between.
+struct Bypass {
+    file: Arc<dyn File>,
+    caching: Caching,
+    frames: Vec<(Range<u64>, Bytes)>,
+}
+
+impl Bypass {
+    fn write(&self) -> io::Result<()> {
+        for run in self.frames.chunk_by(|(earlier, _), (later, _)| earlier.end == later.start) {
+            let frames = Vec::from_iter(run.iter().map(|(_, frames)| frames.clone()));
+            let written = run[0].0.start..run[run.len() - 1].0.end;
+            files::write_frames(&*self.file, &frames, written.start, self.caching)?;
+            if self.caching == Caching::Avoid {
+                // Where writes cannot go past the cache, memory that has just been given back is the fastest to write to.
+                let old = files::left_behind(written.start, written.end);
+                self.file.release(old.start, old.end - old.start);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A round before its header is written.
 struct Staged {
     queued: Vec<Queued>,
     round: Round,
-    /// The files that frames went straight to.
-    bypassed: BTreeMap<SegmentRef, Arc<dyn File>>,
+    bypassed: BTreeMap<SegmentRef, Bypass>,
     is_over_blanks: bool,
-    /// What is to be made blank for the rounds after it.
-    blanks: Range<u64>,
+    /// How far the ring is to be made blank for the rounds after it, if it is not blank enough.
+    blank_until: Option<u64>,
 }
 
 impl Staged {
@@ -52,8 +77,11 @@ impl Staged {
 
     fn commit(&self, files: &Files, journal: &Journal) -> io::Result<()> {
         let Round { header, bytes } = &self.round;
-        journal.write(header.position, if self.is_over_blanks { bytes } else { &bytes[..SECTOR as usize] })?;
-        journal.write_blanks(self.blanks.clone())?;
+        if self.is_over_blanks {
+            journal.write_with_blanks(header.position, bytes, self.blank_until)?;
+        } else {
+            journal.write(header.position, &bytes[..SECTOR as usize])?;
+        }
         journal.sync(files)
     }
 }
@@ -80,19 +108,20 @@ impl Rounds {
         };
         let mut staged = self.files.blocking(write).await?;
         if staged.needs_early_syncs() {
-            self.sync_early(&staged, syncs_names).await?;
+            self.sync_early(&mut staged, syncs_names).await?;
             let journal = self.journal.clone();
             staged = self.files.blocking(move |files| staged.commit(files, &journal).map(|()| staged)).await?;
         }
         self.head = staged.round.header.end();
-        self.blank_until = staged.blanks.end;
+        self.blank_until = staged.blank_until.unwrap_or(self.blank_until);
         Ok((staged.queued, self.head))
     }
 
-    /// Syncs, side by side, all that a round's header will vouch for.
-    async fn sync_early(&self, staged: &Staged, syncs_names: bool) -> io::Result<()> {
-        let copies = staged.bypassed.clone().into_iter();
-        let copies = copies.map(|(segment, file)| self.files.blocking(move |files| files.sync_copy(segment, &*file)));
+    /// Stores, side by side, all that a round's header will vouch for.
+    async fn sync_early(&self, staged: &mut Staged, syncs_names: bool) -> io::Result<()> {
+        let copies = mem::take(&mut staged.bypassed).into_iter().map(|(segment, bypass)| {
+            self.files.blocking(move |files| bypass.write().and_then(|()| files.sync_copy(segment, &*bypass.file)))
+        });
         let names = syncs_names.then(|| self.files.blocking(|files| files.sync_dir(files::DIRECTORY)));
         let journal = self.journal.clone();
         let body = (!staged.is_over_blanks).then(|| self.files.blocking(move |files| journal.sync(files)));
@@ -126,33 +155,30 @@ struct Ahead {
 }
 
 impl Ahead {
-    /// What to make blank along with a round whose stamp ends at `end`, so that one of twice its size would fit next.
-    fn blanks_after(self, end: u64, capacity: u64) -> Range<u64> {
+    /// How far to blank along with a round whose stamp ends at `end`, so that one of twice its size would fit next.
+    fn blank_after(self, end: u64, capacity: u64) -> Option<u64> {
         let len = end - self.head;
-        let from = self.blank_until.max(end);
         let wanted = end + BLANK_STEP.max(2 * len);
-        if from >= wanted || len > MAX_ROUND_TO_BLANK_AFTER {
-            return from..from;
+        if self.blank_until >= wanted || len > MAX_ROUND_TO_BLANK_AFTER {
+            return None;
         }
-        let step = if end < capacity { FIRST_LAP_BLANK_STEP } else { BLANK_STEP };
+        let step = (ROUNDS_PER_BLANK_STEP * len).clamp(BLANK_STEP, LONGEST_BLANK_STEP);
+        let step = if end < capacity { LONGEST_BLANK_STEP } else { step };
         let free_until = self.free_until / SECTOR * SECTOR;
-        from..(wanted + step).min(free_until).max(from)
+        Some((wanted + step).min(free_until)).filter(|&until| until > self.blank_until.max(end))
     }
 }
 
 fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Result<Staged> {
     let mut queued = plan.queued;
     let mut bypassed = BTreeMap::new();
-    for Queued { entry, frames, .. } in &mut queued {
+    for Queued { entry, frames, caching, .. } in &mut queued {
         if let Entry::Bypassed(extent) = *entry {
-            match files.write_through(extent.segment, extent.from.position, frames)? {
+            match files.open(extent.segment)? {
                 Some(file) => {
-                    // Writing to memory that has just been given back takes a fraction of the time of fresh memory.
-                    let old = files::left_behind(extent.from.position, extent.to.position);
-                    if !old.is_empty() && !plan.cached.contains(&extent.segment) {
-                        file.release(old.start, old.end - old.start);
-                    }
-                    bypassed.insert(extent.segment, file);
+                    let empty = Bypass { file, caching: *caching, frames: Vec::new() };
+                    let bypass = bypassed.entry(extent.segment).or_insert(empty);
+                    bypass.frames.push((extent.from.position..extent.to.position, frames.clone()));
                 }
                 // The file has vanished. The frames go through the journal, and the flush will notice the loss.
                 None => *entry = Entry::Write(extent),
@@ -171,9 +197,9 @@ fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Resu
     let end = round.header.end() + SECTOR;
     assert!(end <= ahead.free_until, "a round to {end} would overwrite what is needed from {}", ahead.free_until);
     let is_over_blanks = end <= ahead.blank_until;
+    let blank_until = ahead.blank_after(end, journal.ring.capacity);
     if !is_over_blanks {
-        journal.write(ahead.head + SECTOR, &round.bytes[SECTOR as usize..])?;
+        journal.write_with_blanks(ahead.head + SECTOR, &round.bytes[SECTOR as usize..], blank_until)?;
     }
-    let blanks = ahead.blanks_after(end, journal.ring.capacity);
-    Ok(Staged { queued, round, bypassed, is_over_blanks, blanks })
+    Ok(Staged { queued, round, bypassed, is_over_blanks, blank_until })
 }

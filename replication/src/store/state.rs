@@ -14,7 +14,7 @@ use super::{
     copies::Copies,
     copy::{Boundary, Health, Slice, Summary},
     entry::{Entry, Extent},
-    files::{Change, WRITE_BYTES},
+    files::{Caching, Change, WRITE_BYTES},
     index::Index,
     journal,
     local_copy::{Chunk, LocalCopy},
@@ -32,6 +32,8 @@ pub(super) struct Queued {
     pub frames: Bytes,
     /// How many records the frames have.
     records: u64,
+    /// For frames that bypass the journal.
+    pub caching: Caching,
 }
 
 impl Queued {
@@ -47,8 +49,6 @@ pub(super) struct Plan {
     pub room: u64,
     /// It writes to a segment file whose name may not be durable yet.
     pub syncs_names: bool,
-    /// The copies that it writes to directly, and whose readers need the system's cache.
-    pub cached: BTreeSet<SegmentRef>,
 }
 
 /// A synced round whose buffers are kept alive by the chunks of these copies.
@@ -203,7 +203,7 @@ impl State {
     }
 
     fn push(&mut self, entry: Entry, frames: Bytes, records: u64) {
-        let queued = Queued { entry, frames, records };
+        let queued = Queued { entry, frames, records, caching: Caching::Avoid };
         self.queued_bytes += queued.cost();
         self.queued_entries += 1;
         self.queue.push_back(queued);
@@ -225,15 +225,15 @@ impl State {
                 bypassing.insert(extent.segment);
                 syncs_names |= !copy.has_durable_name;
                 next.entry = Entry::Bypassed(extent);
+                next.caching = copy.caching;
             }
             bytes += next.cost();
             queued.push(next);
         }
         self.queued_bytes -= bytes;
-        bypassing.retain(|&segment| self.copies.if_awake(segment).is_some_and(|copy| copy.has_late_readers));
         // One sector for the stamp, and one since a round without the frames that bypass it is padded differently.
         let room = journal::round_len(bytes + journal::MAX_ENTRY_LEN) + 2 * journal::SECTOR;
-        Plan { queued, room, syncs_names, cached: bypassing }
+        Plan { queued, room, syncs_names }
     }
 
     /// Applies a round that has been synced, and ends at `head`. Returns how many records it added, and whether it
@@ -250,7 +250,7 @@ impl State {
         let mut cached = CachedRound { start: self.intake, end, copies: Vec::new() };
         let mut records = 0;
         let mut urgent = false;
-        for Queued { entry, frames: bytes, records: count } in round {
+        for Queued { entry, frames: bytes, records: count, .. } in round {
             match entry {
                 Entry::Write(extent) | Entry::Bypassed(extent) => {
                     let Extent { segment, from, to, max_timestamp } = extent;
@@ -271,7 +271,8 @@ impl State {
                     } else {
                         self.dirty.insert(segment);
                         self.backlog_bytes += bytes.len();
-                        self.backlog.push((segment, Change::Write { position: from.position, bytes }));
+                        let write = Change::Write { position: from.position, bytes, caching: copy.caching };
+                        self.backlog.push((segment, write));
                     }
                 }
                 Entry::Fence { .. } => {}
@@ -323,7 +324,7 @@ impl State {
             let first = SegmentRef { id: SegmentId(0), base: Offset(0), ..segment };
             let last = SegmentRef { id: SegmentId(u64::MAX), base: Offset(u64::MAX), ..segment };
             let mut newest = self.copies.awake_mut(first..=last).rev().take(NEWEST_COPIES);
-            newest.find(|copy| !copy.summary.fenced).into_iter().for_each(|it| it.has_late_readers = true);
+            newest.find(|copy| !copy.summary.fenced).into_iter().for_each(|it| it.caching = Caching::Keep);
         }
     }
 

@@ -108,6 +108,10 @@ impl File for Watched<dyn File> {
         self.note(self.inner.write_at(bytes, position))
     }
 
+    fn write_uncached(&self, pieces: &[&[u8]], position: u64) -> io::Result<()> {
+        self.note(self.inner.write_uncached(pieces, position))
+    }
+
     fn sync(&self) -> io::Result<()> {
         self.note(self.inner.sync())
     }

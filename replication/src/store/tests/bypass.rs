@@ -82,7 +82,7 @@ fn the_cache_is_given_up_in_whole_steps_and_never_near_the_end() {
 #[tokio::test(start_paused = true)]
 async fn only_a_read_that_needs_the_file_keeps_it_cached() {
     let node = settled().await;
-    let is_cached = || node.store.0.state.lock().copy(A).has_late_readers;
+    let is_cached = || node.store.0.state.lock().copy(A).caching == files::Caching::Keep;
     node.write(A, 1, 2).await;
     node.store.read(A, offset(1), offset(2), 1 << 10).await.unwrap();
     assert!(!is_cached());

@@ -6,7 +6,7 @@ use crate::{
     store::{
         catalog::{Catalog, OnBase, Suspicion},
         entry::{Entry, Extent},
-        files::Change,
+        files::{Caching, Change},
         index::Index,
         journal::Ring,
         stored,
@@ -97,7 +97,7 @@ async fn a_catalog_with_a_base_keeps_its_bytes_and_overrules_the_base() {
 #[test]
 fn a_round_and_its_stamp_keep_their_bytes() {
     let round = RING.round(1024, &entries(), [&Bytes::from("abcd")].into_iter());
-    assert_eq!(hex(&round.bytes), format!("{ROUND:0<1024}{STAMP}"));
+    assert_eq!(hex(&round.bytes), format!("{ROUND:0<1024}{STAMP:0<1024}"));
     let directory = &round.bytes[..journal::HEADER_LEN + round.header.directory_len];
     assert_eq!(journal::entries(directory).unwrap(), Some(entries().into()));
 }
@@ -129,7 +129,8 @@ fn the_index_of_a_labelled_segment_keeps_its_bytes() {
 #[tokio::test(start_paused = true)]
 async fn a_segment_files_header_keeps_its_bytes() {
     let node = Node::new().await;
-    node.store.0.files.apply(vec![(SEGMENT, Change::Write { position: 0, bytes: Bytes::new() })]).unwrap();
+    let write = Change::Write { position: 0, bytes: Bytes::new(), caching: Caching::Keep };
+    node.store.0.files.apply(vec![(SEGMENT, write)]).unwrap();
     assert_eq!(hex(&node.machine.disk.inspect().read_whole(&log_path(SEGMENT)).unwrap().unwrap()), HEADER);
 }
 

@@ -3,21 +3,20 @@
 //! Nothing is durable until it is synced: a file's bytes and length by [`File::sync`], and its name (after a create,
 //! a rename or a removal) by [`Disk::sync_dir`]. A power cut may keep any part of the rest, sector by sector.
 
+mod direct;
+mod directory;
+
 use std::{
-    fs,
     io::{self, ErrorKind},
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
 
-use rustix::{
-    buffer::spare_capacity,
-    io::{pread, retry_on_intr},
-};
+pub use self::{direct::aligned_buffer, directory::Directory};
 
 const LARGEST_PAGE: u64 = 64 << 10;
+const EARLY_WRITEBACK_BYTES: usize = 128 << 10;
 
 /// An open file.
 pub trait File: Send + Sync {
@@ -32,6 +31,17 @@ pub trait File: Send + Sync {
 
     /// Writes all of `bytes` at `position`, growing the file if need be.
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
+
+    /// As [`File::write_at`], for pieces that follow each other and will not be read soon. Where the system allows it,
+    /// they go to the disk past its cache, which takes a fraction of the CPU time. They still need a sync.
+    fn write_uncached(&self, pieces: &[&[u8]], position: u64) -> io::Result<()> {
+        write_each(self, pieces, position)
+    }
+
+    /// As [`File::write_at`]. If the bytes are many, the disk starts on them at once, so that a later sync is short.
+    fn write_through(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+        self.write_at(bytes, position).map(|()| start_writeback(self, position, bytes.len()))
+    }
 
     /// Makes the file's bytes and length durable. After a failure, reads may show bytes that the disk does not hold.
     fn sync(&self) -> io::Result<()>;
@@ -50,6 +60,19 @@ pub trait File: Send + Sync {
     /// file that has a name, such as a backup's hard link, is left whole. What is left is freed when the file is closed.
     fn shed(&self, _len: u64) -> bool {
         false
+    }
+}
+
+fn write_each(file: &(impl File + ?Sized), pieces: &[&[u8]], position: u64) -> io::Result<()> {
+    let end =
+        pieces.iter().try_fold(position, |at, piece| file.write_at(piece, at).map(|()| at + piece.len() as u64))?;
+    start_writeback(file, position, (end - position) as usize);
+    Ok(())
+}
+
+fn start_writeback(file: &(impl File + ?Sized), position: u64, len: usize) {
+    if len >= EARLY_WRITEBACK_BYTES {
+        file.release(position, len as u64);
     }
 }
 
@@ -136,132 +159,5 @@ pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
-    }
-}
-
-/// A real data directory, locked against other processes for as long as this value lives.
-pub struct Directory {
-    root: PathBuf,
-    _lock: fs::File,
-}
-
-impl Directory {
-    /// Creates `root` if need be, and locks it. Fails with [`ErrorKind::WouldBlock`] if it is locked already.
-    pub fn lock(root: &Path) -> io::Result<Self> {
-        // It will hold records and the hashes of passwords, which are not for other users of the machine.
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(root)?;
-        let root = root.canonicalize()?;
-        // The directory may be new, and every acknowledgement depends on its name surviving a power cut. An ancestor
-        // that cannot be opened is not one that this process made.
-        for ancestor in root.ancestors().skip(1).filter_map(|path| fs::File::open(path).ok()) {
-            match ancestor.sync_all() {
-                Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ReadOnlyFilesystem) => {}
-                synced => synced?,
-            }
-        }
-        let lock = fs::File::open(&root)?;
-        lock.try_lock()?;
-        Ok(Self { root, _lock: lock })
-    }
-
-    fn file(&self, path: &str, fresh: bool) -> io::Result<Arc<dyn File>> {
-        let file = fs::File::options().read(true).write(true).create(fresh).truncate(fresh).open(self.root.join(path));
-        Ok(Arc::new(file?))
-    }
-}
-
-impl Disk for Directory {
-    fn path(&self) -> Option<&Path> {
-        Some(&self.root)
-    }
-
-    fn open(&self, path: &str) -> io::Result<Arc<dyn File>> {
-        self.file(path, false)
-    }
-
-    fn create(&self, path: &str) -> io::Result<Arc<dyn File>> {
-        self.file(path, true)
-    }
-
-    fn create_dir(&self, path: &str) -> io::Result<()> {
-        fs::create_dir_all(self.root.join(path))
-    }
-
-    fn list(&self, dir: &str) -> io::Result<Vec<String>> {
-        let names = fs::read_dir(self.root.join(dir))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
-        let mut names = names.collect::<io::Result<Vec<String>>>()?;
-        names.sort_unstable();
-        Ok(names)
-    }
-
-    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        fs::rename(self.root.join(from), self.root.join(to))
-    }
-
-    fn remove(&self, path: &str) -> io::Result<()> {
-        fs::remove_file(self.root.join(path))
-    }
-
-    fn sync_dir(&self, dir: &str) -> io::Result<()> {
-        fs::File::open(self.root.join(dir))?.sync_all()
-    }
-
-    fn space(&self) -> io::Result<Space> {
-        let stats = rustix::fs::statvfs(&self.root)?;
-        Ok(Space { free: stats.f_bavail * stats.f_frsize, total: stats.f_blocks * stats.f_frsize })
-    }
-
-    #[cfg(target_os = "linux")]
-    fn fetched_by_thread(&self) -> u64 {
-        let counts = fs::read_to_string("/proc/thread-self/io").unwrap_or_default();
-        counts.lines().find_map(|line| line.strip_prefix("read_bytes: ")?.parse().ok()).unwrap_or(0)
-    }
-}
-
-impl File for fs::File {
-    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        self.read_exact_at(buffer, position)
-    }
-
-    /// Zeroing the buffer first would take almost as long as reading a cached file into it.
-    fn read_up_to(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(len);
-        while bytes.len() < len {
-            let at = position + bytes.len() as u64;
-            if retry_on_intr(|| pread(self, spare_capacity(&mut bytes), at))? == 0 {
-                break;
-            }
-        }
-        bytes.truncate(len);
-        Ok(bytes)
-    }
-
-    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
-        self.write_all_at(bytes, position)
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        self.sync_data()
-    }
-
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.metadata()?.len())
-    }
-
-    fn resize(&self, size: u64) -> io::Result<()> {
-        self.set_len(size)
-    }
-
-    fn shed(&self, len: u64) -> bool {
-        self.metadata()
-            .is_ok_and(|file| file.nlink() == 0 && file.len() > len && self.set_len(file.len() - len).is_ok())
-    }
-
-    #[cfg(target_os = "linux")]
-    fn release(&self, position: u64, len: u64) {
-        // With no length, the advice would reach to the end of the file.
-        if let Some(len) = std::num::NonZero::new(len) {
-            _ = rustix::fs::fadvise(self, position, Some(len), rustix::fs::Advice::DontNeed);
-        }
     }
 }
