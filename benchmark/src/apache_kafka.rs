@@ -108,11 +108,11 @@ impl ApacheKafka {
         Ok(())
     }
 
-    /// Waits until the files of deleted topics have gone, which Kafka would otherwise remove in another system's turn.
-    pub async fn settle(&self) -> Result<()> {
+    /// Waits until the files of a deleted topic have gone, which Kafka would otherwise remove in another system's turn.
+    pub async fn settle(&self, topic: &str) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         for node in 0..NODES {
-            let is_topic = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(crate::topic::PREFIX);
+            let is_topic = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(topic);
             while fs::read_dir(data_dir(&self.scratch, node))?.flatten().any(is_topic) {
                 ensure!(Instant::now() < deadline, "Kafka has not removed the files of a deleted topic");
                 sleep(POLL).await;

@@ -29,12 +29,9 @@ struct Inner {
     ledger: Mutex<Ledger>,
 }
 
-/// What the name of every benchmark's topic begins with.
-pub const PREFIX: &str = "bench-";
-
 /// A name that no user's topic is likely to have.
 pub fn fresh_name() -> String {
-    format!("{PREFIX}{:012x}", rand::random::<u64>() >> 16)
+    format!("bench-{:012x}", rand::random::<u64>() >> 16)
 }
 
 impl Topic {

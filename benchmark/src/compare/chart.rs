@@ -26,14 +26,15 @@ const PANELS: [Panel; 6] = [
     (LATENCY, "p99, where shorter is better", |runs| runs.latency(0.99)),
 ];
 
-pub(super) fn draw(results: &Results, backlogs: &BTreeMap<System, Figure>) -> String {
+pub(super) fn draw(results: &Results, backlogs: &[BTreeMap<System, Figure>; 2]) -> String {
     let writing = PANELS.map(|(workload, what, of)| {
         let ran = results.iter().filter(|((name, _), _)| *name == workload.name);
         (format!("{}: {what}", workload.name), ran.map(|(&(_, system), runs)| (system, of(runs))).collect())
     });
+    let reading = ["reading a backlog for the first time", "reading it again"].map(str::to_owned);
     let mut parts = Vec::new();
     let mut y = 0.0;
-    for (title, figures) in writing.into_iter().chain([("reading a cached backlog".to_owned(), backlogs.clone())]) {
+    for (title, figures) in writing.into_iter().chain(reading.into_iter().zip(backlogs.clone())) {
         let bars = Vec::from_iter(figures.into_iter().filter_map(|(system, it)| Some((system, it, it.value?))));
         let Some(longest) = bars.iter().map(|&(.., value)| value).reduce(f64::max) else { continue };
         y += LINE * 1.5;

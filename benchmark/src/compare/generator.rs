@@ -8,7 +8,7 @@ use futures::{
     future::try_join_all,
     stream::{self, FuturesUnordered},
 };
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::workload::Workload;
 use crate::{
@@ -26,6 +26,8 @@ const CONNECTING_AT_ONCE: usize = 32;
 /// A topic, made for one run, in any of the systems.
 pub trait Log {
     type Connection: Connection;
+
+    fn name(&self) -> &str;
 
     /// A connection of its own for writing to `range`.
     async fn connect(&self, range: u32) -> Result<Self::Connection>;
@@ -86,6 +88,8 @@ struct Books {
     ledger: Ledger,
     /// When each batch was due, in the order of their ids. It is kept only for readers at the tail.
     dues: Vec<Instant>,
+    /// How many times a batch has been sent that a reader at the tail is to get, less the times that one has.
+    undelivered: u64,
     /// This count and the fields below are reset when the warm-up ends, so that they leave it out.
     records: u64,
     latency: Timings,
@@ -117,11 +121,18 @@ impl<L: Log> Generator<L> {
             Ok(look())
         };
         let loads = (0..).zip(connections).map(|(number, (range, to))| self.load(number, to, range, &goes_on));
-        let loads = try_join_all(loads);
+        let loads = async {
+            try_join_all(loads).await?;
+            // The slowest deliveries count too.
+            while self.books.borrow().undelivered > 0 {
+                sleep(Duration::from_millis(1)).await;
+            }
+            anyhow::Ok(())
+        };
         let ended = timeout(span.warm_up + span.measured + PATIENCE, async { futures::try_join!(warming, loads) });
         let mut readers = FuturesUnordered::from_iter((0..self.workload.readers).map(|number| self.follow(number)));
-        let ((began, before, own_before), _) = tokio::select! {
-            ended = ended => ended.context("some batches were never answered")??,
+        let ((began, before, own_before), ()) = tokio::select! {
+            ended = ended => ended.context("some batches were never answered, or never delivered")??,
             Some(stopped) = readers.next() => return stopped.and(Err(anyhow!("a reader at the tail has stopped"))),
         };
 
@@ -157,7 +168,7 @@ impl<L: Log> Generator<L> {
                     None => Instant::now(),
                 };
                 unanswered.push_back(due);
-                connection.send(self.take_ids(due), &self.values).await?;
+                connection.send(self.take_ids(range, due), &self.values).await?;
             }
             let Some(due) = unanswered.pop_front() else { return Ok(()) };
             let mut stored = |offset, id| self.books.borrow_mut().ledger.acknowledged.count(range, offset, id);
@@ -172,9 +183,11 @@ impl<L: Log> Generator<L> {
     }
 
     /// The ids of the next batch's records.
-    fn take_ids(&self, due: Instant) -> Range<u64> {
+    fn take_ids(&self, range: u32, due: Instant) -> Range<u64> {
+        let Workload { readers, ranges, .. } = self.workload;
         let mut books = self.books.borrow_mut();
-        books.dues.extend((self.workload.readers > 0).then_some(due));
+        books.undelivered += u64::from(readers / ranges + u32::from(range < readers % ranges));
+        books.dues.extend((readers > 0).then_some(due));
         let first = books.next_id;
         books.next_id += u64::from(self.workload.batch);
         first..books.next_id
@@ -189,6 +202,7 @@ impl<L: Log> Generator<L> {
                 let mut books = self.books.borrow_mut();
                 let due = books.dues[(id / batch) as usize];
                 books.delivery.record(due.elapsed());
+                books.undelivered = books.undelivered.checked_sub(1).context("a batch was delivered twice")?;
             }
             Ok(())
         };

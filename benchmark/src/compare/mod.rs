@@ -17,6 +17,7 @@ use std::{collections::BTreeMap, fs::File, path::PathBuf, rc::Rc, time::Duration
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use rand::seq::SliceRandom;
 
 use self::{
     generator::Span,
@@ -126,8 +127,8 @@ struct Session<'a> {
     jars: Option<Jars>,
     apache: Option<Rc<ApacheKafka>>,
     results: Results,
-    /// The rate at which each system's backlog was read from its cache.
-    backlogs: BTreeMap<System, Figure>,
+    /// The rates at which each system's backlog was read for the first time, and again.
+    backlogs: [BTreeMap<System, Figure>; 2],
     /// The most bytes of memory that a node has used in the runs that `results` does not hold.
     other_peak: Option<u64>,
 }
@@ -159,7 +160,7 @@ impl Compare {
             jars: jars.clone(),
             apache: None,
             results: Results::new(),
-            backlogs: BTreeMap::new(),
+            backlogs: Default::default(),
             other_peak: None,
         };
         bench.progress.plan(parts.len() + usize::from(jars.is_some()));
@@ -293,10 +294,9 @@ impl Session<'_> {
                 }
             }
             settle_disk();
-            also()?;
-            // The order rotates, so that the same system does not always run while the disk recovers from another.
-            let first = running.len().min(1);
-            running.rotate_left(first);
+            self.report.unless_failed("the machine's limit", also());
+            // Otherwise the same system would always run while the disk recovers from another.
+            running.shuffle(&mut rand::rng());
         }
         for (workload, _) in cases {
             systems.iter().for_each(|&system| self.keep(system, results.remove(&(workload.name, system))));

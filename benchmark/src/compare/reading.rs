@@ -55,25 +55,23 @@ impl Session<'_> {
         }
         self.note_memory(&cluster);
         if let Some((generator, apache)) = apache.zip(self.apache.as_ref()) {
-            generator.log.delete().await?;
-            apache.settle().await?;
+            Running::Apache(apache.clone(), &[]).delete(generator.log).await?;
         }
         let limit = self.report_rates("The machine", ("limit", "a cached file, copied to a loopback socket"), copies);
-        let mut first_passes = BTreeMap::new();
-        for (system, mut rates) in rates {
-            let again = rates.split_off(1);
-            let row = ("system", system.name());
-            first_passes.insert(system, self.report_rates("Reading a backlog for the first time", row, rates));
-            let again = self.report_rates("Reading it again", row, again);
-            self.backlogs.insert(system, again);
+        for (system, mut first) in rates {
+            let again = first.split_off(1);
+            let passes = [("Reading a backlog for the first time", first), ("Reading it again", again)];
+            for (index, (table, rates)) in passes.into_iter().enumerate() {
+                let rate = self.report_rates(table, ("system", system.name()), rates);
+                self.backlogs[index].insert(system, rate);
+            }
         }
-        for system in System::RANGELOG {
-            let what = format!("backlog, again: throughput over a plain copy's ({})", system.name());
-            self.report.target(what, self.backlogs[&system].over(limit), Bound::AtLeast(0.5));
-            for (pass, rates) in [("first", &first_passes), ("again", &self.backlogs)] {
+        for (pass, rates) in ["first", "again"].into_iter().zip(&self.backlogs) {
+            for system in System::RANGELOG {
+                let what = |base| format!("backlog, {pass}: throughput over {base} ({})", system.name());
+                self.report.target(what("a plain copy's"), rates[&system].over(limit), Bound::AtLeast(0.5));
                 if let Some(&theirs) = rates.get(&System::Apache) {
-                    let what = format!("backlog, {pass}: throughput over Kafka's ({})", system.name());
-                    self.report.target(what, rates[&system].over(theirs), Bound::AtLeast(1.2));
+                    self.report.target(what("Kafka's"), rates[&system].over(theirs), Bound::AtLeast(1.2));
                 }
             }
         }

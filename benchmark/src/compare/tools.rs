@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use rand::distr::{Alphanumeric, SampleString};
+use rand::{
+    distr::{Alphanumeric, SampleString},
+    seq::SliceRandom,
+};
 
 use super::{
     Session, settle_disk,
@@ -38,8 +41,7 @@ impl Session<'_> {
                 let measured = self.report.unless_failed(&format!("Kafka's tools ({})", system.name()), measured);
                 rates.entry(*system).or_default().extend(measured);
             }
-            let first = running.len().min(1);
-            running.rotate_left(first);
+            running.shuffle(&mut rand::rng());
         }
         for (index, tool) in ["kafka-producer-perf-test", "kafka-consumer-perf-test"].into_iter().enumerate() {
             for (system, rates) in &rates {

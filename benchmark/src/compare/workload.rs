@@ -45,6 +45,6 @@ impl fmt::Display for Workload {
         let [many_connections, many_ranges] = [connections, ranges].map(|&count| if count == 1 { "" } else { "s" });
         write!(f, "{name} is {record_bytes} B × {batch} a batch, {connections} connection{many_connections}")?;
         write!(f, " × {in_flight} in flight, {ranges} range{many_ranges}")?;
-        if self.readers > 0 { write!(f, ", {} readers at the tail", self.readers) } else { Ok(()) }
+        if self.readers > 0 { write!(f, ", {} readers at the tail of one range each", self.readers) } else { Ok(()) }
     }
 }

@@ -36,9 +36,10 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
             let mut state = store.state.lock();
             if wanted { (state.take_backlog(), state.intake) } else { (Vec::new(), store.flushed_intake()) }
         };
-        let work = store.files.blocking(|files| io::Result::Ok((files.apply(changes)?, files.disk.space())));
         // A flush is not timed as a sign of a hung disk, because a good one may take long to remove large files.
-        let (vanished, space) = if wanted { work.await? } else { store.stopwatch.time(work).await? };
+        let vanished = store.files.flush(changes).await?;
+        let measuring = store.files.blocking(|files| files.disk.space());
+        let space = if wanted { measuring.await } else { store.stopwatch.time(measuring).await };
         for segment in vanished {
             store.found_damage(segment, Boundary::start(segment));
         }

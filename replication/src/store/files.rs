@@ -28,10 +28,16 @@ pub(super) const DIRECTORY: &str = "segments";
 pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
 
 const FORMAT: Format = Format { magic: *b"RLSEGMNT", version: 1 };
-/// Frames are gathered until a write has this size.
+/// A flush is worth making once it would write this much to each file.
 pub(super) const WRITE_BYTES: usize = 1 << 20;
-/// How much of the end of a file stays in the system's cache when the rest is dropped. The rest is dropped in steps of
-/// this size, since the system keeps a unit of its cache that is released only in part.
+/// A flush that has fallen behind gathers frames until a write has this size.
+const GATHERED_BYTES: usize = 2 * WRITE_BYTES;
+/// A write past the cache waits for the disk, so a flush makes no smaller one that way.
+const LEAST_UNCACHED_BYTES: usize = WRITE_BYTES / 2;
+/// A flush writes to up to so many files at a time, which hides the delay of a disk that is far away.
+const CONCURRENT_WRITES: usize = 4;
+/// Where writes cannot go past the system's cache, this much of the end of a file stays there. The rest is dropped in
+/// steps of this size, since the system keeps a unit of its cache that is released only in part.
 const CACHED_BYTES: u64 = 4 << 20;
 /// Syncs that overlap share the file system's commits, which matters when thousands of files are dirty.
 const CONCURRENT_SYNCS: usize = 16;
@@ -93,14 +99,17 @@ fn header(segment: SegmentRef) -> Vec<u8> {
     FORMAT.wrap(&stored::encode_segment_header(segment))
 }
 
-/// Writes frames that follow each other. The disk starts on a large write at once. Otherwise a checkpoint would start on
-/// all of them, and stall rounds.
-pub(super) fn write_frames(file: &dyn File, frames: &[Bytes], position: u64, caching: Caching) -> io::Result<()> {
-    let at = HEADER_LEN + position;
-    match (caching, frames) {
-        (Caching::Avoid, _) => file.write_uncached(&Vec::from_iter(frames.iter().map(|bytes| &bytes[..])), at),
-        (Caching::Keep, [bytes]) => file.write_through(bytes, at),
-        (Caching::Keep, _) => file.write_through(&frames.concat(), at),
+/// Writes frames that follow each other, past the system's cache.
+pub(super) fn write_uncached(file: &dyn File, frames: &[Bytes], position: u64) -> io::Result<()> {
+    file.write_uncached(&Vec::from_iter(frames.iter().map(|bytes| &bytes[..])), HEADER_LEN + position)
+}
+
+/// The same through the cache. The disk starts on a large write at once. Otherwise a checkpoint would start on all of
+/// them, and stall rounds.
+pub(super) fn write_cached(file: &dyn File, frames: &[Bytes], position: u64) -> io::Result<()> {
+    match frames {
+        [bytes] => file.write_early(bytes, HEADER_LEN + position),
+        _ => file.write_early(&frames.concat(), HEADER_LEN + position),
     }
 }
 
@@ -216,6 +225,16 @@ impl Files {
         Index::decode(&self.disk.read_whole(&index_path(segment)).ok()??).filter(|index| index.segment == segment)
     }
 
+    /// As [`Files::apply`], on as many disk threads as the changes are worth.
+    pub async fn flush(self: &Arc<Self>, changes: Vec<(SegmentRef, Change)>) -> io::Result<Vec<SegmentRef>> {
+        let len = |(_, change): &(_, Change)| if let Change::Write { bytes, .. } = change { bytes.len() } else { 0 };
+        let count = (changes.iter().map(len).sum::<usize>() / WRITE_BYTES).clamp(1, CONCURRENT_WRITES);
+        let mut jobs = Vec::from_iter((0..count).map(|_| Vec::new()));
+        changes.into_iter().for_each(|(segment, change)| jobs[segment.id.0 as usize % count].push((segment, change)));
+        let jobs = jobs.into_iter().filter(|job| !job.is_empty()).map(|job| self.blocking(|files| files.apply(job)));
+        Ok(try_join_all(jobs).await?.concat())
+    }
+
     /// Makes the changes, without syncing. Returns the copies whose file had vanished from under them.
     pub fn apply(&self, mut changes: Vec<(SegmentRef, Change)>) -> io::Result<Vec<SegmentRef>> {
         changes.sort_by_key(|(segment, _)| *segment);
@@ -234,14 +253,15 @@ impl Files {
                     while let Some((_, Change::Write { bytes, .. })) = changes.next_if(|(owner, next)| {
                         let end = position + len as u64;
                         matches!(next, Change::Write { position, .. } if *owner == segment && *position == end)
-                            && len < WRITE_BYTES
+                            && len < GATHERED_BYTES
                     }) {
                         len += bytes.len();
                         gathered.push(bytes);
                     }
-                    // A write past the cache waits for the disk, and a flush has many files to get through.
-                    let caching = if len >= WRITE_BYTES / 2 { caching } else { Caching::Keep };
-                    write_frames(&*file, &gathered, position, caching)?;
+                    match caching {
+                        Caching::Avoid if len >= LEAST_UNCACHED_BYTES => write_uncached(&*file, &gathered, position)?,
+                        _ => write_cached(&*file, &gathered, position)?,
+                    }
                 }
                 Change::Truncate { position } => {
                     self.open(segment)?.map_or(Ok(()), |file| file.resize(HEADER_LEN + position))?;

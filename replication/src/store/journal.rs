@@ -78,7 +78,9 @@ pub(super) struct Round {
 impl Round {
     /// The frames that it carries, in the order of their entries.
     pub fn frames(&self) -> Bytes {
-        self.bytes.slice(HEADER_LEN + self.header.directory_len..).split_to(self.header.frames_len)
+        let frames = self.bytes.slice(HEADER_LEN + self.header.directory_len..).split_to(self.header.frames_len);
+        // Much of a small round's buffer is padding, which its readers should not keep alive.
+        if frames.len() < 2 * PAGE as usize { Bytes::copy_from_slice(&frames) } else { frames }
     }
 }
 
@@ -220,7 +222,7 @@ impl Journal {
         self.write_with_blanks(position, sectors, None)
     }
 
-    /// Writes `sectors`, and blanks from their end up to `blank_until`, in one request to the disk. Nothing but a start or
+    /// Writes `sectors`, and blanks from their end up to `blank_until`, with no wait in between. Nothing but a start or
     /// the scrubber reads the journal, so it is kept out of the system's cache.
     pub fn write_with_blanks(&self, position: u64, sectors: &[u8], blank_until: Option<u64>) -> io::Result<()> {
         let end = position + sectors.len() as u64;

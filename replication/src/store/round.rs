@@ -49,12 +49,14 @@ impl Bypass {
         for run in self.frames.chunk_by(|(earlier, _), (later, _)| earlier.end == later.start) {
             let frames = Vec::from_iter(run.iter().map(|(_, frames)| frames.clone()));
             let written = run[0].0.start..run[run.len() - 1].0.end;
-            files::write_frames(&*self.file, &frames, written.start, self.caching)?;
-            if self.caching == Caching::Avoid {
-                // Where writes cannot go past the cache, memory that has just been given back is the fastest to write to.
-                let old = files::left_behind(written.start, written.end);
-                self.file.release(old.start, old.end - old.start);
+            if self.caching == Caching::Keep {
+                files::write_cached(&*self.file, &frames, written.start)?;
+                continue;
             }
+            files::write_uncached(&*self.file, &frames, written.start)?;
+            // Where writes cannot go past the cache, memory that has just been given back is the fastest to write to.
+            let old = files::left_behind(written.start, written.end);
+            self.file.release(old.start, old.end - old.start);
         }
         Ok(())
     }
@@ -67,7 +69,7 @@ struct Staged {
     bypassed: BTreeMap<SegmentRef, Bypass>,
     is_over_blanks: bool,
     /// How far the ring is to be made blank for the rounds after it, if it is not blank enough.
-    blank_until: Option<u64>,
+    blanks_to: Option<u64>,
 }
 
 impl Staged {
@@ -78,7 +80,7 @@ impl Staged {
     fn commit(&self, files: &Files, journal: &Journal) -> io::Result<()> {
         let Round { header, bytes } = &self.round;
         if self.is_over_blanks {
-            journal.write_with_blanks(header.position, bytes, self.blank_until)?;
+            journal.write_with_blanks(header.position, bytes, self.blanks_to)?;
         } else {
             journal.write(header.position, &bytes[..SECTOR as usize])?;
         }
@@ -108,23 +110,31 @@ impl Rounds {
         };
         let mut staged = self.files.blocking(write).await?;
         if staged.needs_early_syncs() {
-            self.sync_early(&mut staged, syncs_names).await?;
+            self.store_early(&mut staged, syncs_names).await?;
             let journal = self.journal.clone();
             staged = self.files.blocking(move |files| staged.commit(files, &journal).map(|()| staged)).await?;
         }
         self.head = staged.round.header.end();
-        self.blank_until = staged.blank_until.unwrap_or(self.blank_until);
+        self.blank_until = staged.blanks_to.unwrap_or(self.blank_until);
         Ok((staged.queued, self.head))
     }
 
     /// Stores, side by side, all that a round's header will vouch for.
-    async fn sync_early(&self, staged: &mut Staged, syncs_names: bool) -> io::Result<()> {
+    async fn store_early(&self, staged: &mut Staged, syncs_names: bool) -> io::Result<()> {
         let copies = mem::take(&mut staged.bypassed).into_iter().map(|(segment, bypass)| {
             self.files.blocking(move |files| bypass.write().and_then(|()| files.sync_copy(segment, &*bypass.file)))
         });
         let names = syncs_names.then(|| self.files.blocking(|files| files.sync_dir(files::DIRECTORY)));
         let journal = self.journal.clone();
-        let body = (!staged.is_over_blanks).then(|| self.files.blocking(move |files| journal.sync(files)));
+        let body = (!staged.is_over_blanks).then(|| {
+            let position = staged.round.header.position + SECTOR;
+            let body = staged.round.bytes.slice(SECTOR as usize..);
+            let blanks_to = staged.blanks_to;
+            self.files.blocking(move |files| {
+                journal.write_with_blanks(position, &body, blanks_to)?;
+                journal.sync(files)
+            })
+        });
         try_join3(try_join_all(copies), try_join_all(names), try_join_all(body)).await.map(drop)
     }
 
@@ -190,16 +200,13 @@ fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Resu
     let mut carried: Vec<_> =
         queued.iter_mut().filter(|it| it.entry.frames_len() > 0).map(|it| &mut it.frames).collect();
     let round = journal.ring.round(ahead.head, &entries, carried.iter().map(|frames| &**frames));
-    // Readers are served from the round's own buffer, which frees the buffers that the frames came in.
+    // Readers are served from the round's own copy, which frees the buffers that the frames came in.
     let mut copied = round.frames();
     carried.iter_mut().for_each(|frames| **frames = copied.split_to(frames.len()));
 
     let end = round.header.end() + SECTOR;
     assert!(end <= ahead.free_until, "a round to {end} would overwrite what is needed from {}", ahead.free_until);
     let is_over_blanks = end <= ahead.blank_until;
-    let blank_until = ahead.blank_after(end, journal.ring.capacity);
-    if !is_over_blanks {
-        journal.write_with_blanks(ahead.head + SECTOR, &round.bytes[SECTOR as usize..], blank_until)?;
-    }
-    Ok(Staged { queued, round, bypassed, is_over_blanks, blank_until })
+    let blanks_to = ahead.blank_after(end, journal.ring.capacity);
+    Ok(Staged { queued, round, bypassed, is_over_blanks, blanks_to })
 }

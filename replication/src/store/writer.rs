@@ -27,7 +27,7 @@ pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
             if !writer.stays_quiet(QUIET_PERIOD / 20).await {
                 continue;
             }
-            writer.rounds.confirm_last_round().await?;
+            writer.store.stopwatch.time(writer.rounds.confirm_last_round()).await?;
             if !writer.stays_quiet(QUIET_PERIOD).await {
                 continue;
             }

@@ -28,6 +28,7 @@ pub fn aligned_buffer(len: usize) -> BytesMut {
 }
 
 /// A file that is open for direct I/O.
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub(super) struct Direct(fs::File);
 
 impl Direct {
@@ -66,13 +67,12 @@ impl Direct {
         buffer.resize(padding, 0);
         pieces.iter().for_each(|piece| buffer.extend_from_slice(piece));
 
-        let end = position + len as u64;
-        let direct = direct_part(position..end);
-        for (file, part) in [(cached, position..direct.start), (&self.0, direct.clone()), (cached, direct.end..end)] {
-            let [from, to] = [part.start, part.end].map(|at| padding + (at - position) as usize);
-            file.write_all_at(&buffer[from..to], part.start)?;
-        }
-        Ok(())
+        let direct = direct_part(position..position + len as u64);
+        let (head, rest) = buffer[padding..].split_at((direct.start - position) as usize);
+        let (pages, tail) = rest.split_at((direct.end - direct.start) as usize);
+        cached.write_all_at(head, position)?;
+        self.0.write_all_at(pages, direct.start)?;
+        cached.write_all_at(tail, direct.end)
     }
 
     fn write_aligned(&self, pieces: &[&[u8]], mut position: u64) -> io::Result<()> {

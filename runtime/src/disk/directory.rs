@@ -123,8 +123,11 @@ impl File for Opened {
     }
 
     fn write_uncached(&self, pieces: &[&[u8]], position: u64) -> io::Result<()> {
-        match self.direct.get_or_init(|| Direct::reopen(&self.file)) {
-            Some(direct) => direct.write(&self.file, pieces, position),
+        let direct = self.direct.get_or_init(|| Direct::reopen(&self.file));
+        match direct.as_ref().map(|direct| direct.write(&self.file, pieces, position)) {
+            // A file system that offers direct writes may still refuse one, and that says nothing of the disk.
+            Some(Err(refusal)) if refusal.kind() == ErrorKind::InvalidInput => write_each(self, pieces, position),
+            Some(outcome) => outcome,
             None => write_each(self, pieces, position),
         }
     }

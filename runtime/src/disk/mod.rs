@@ -39,7 +39,7 @@ pub trait File: Send + Sync {
     }
 
     /// As [`File::write_at`]. If the bytes are many, the disk starts on them at once, so that a later sync is short.
-    fn write_through(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+    fn write_early(&self, bytes: &[u8], position: u64) -> io::Result<()> {
         self.write_at(bytes, position).map(|()| start_writeback(self, position, bytes.len()))
     }
 
@@ -70,6 +70,7 @@ fn write_each(file: &(impl File + ?Sized), pieces: &[&[u8]], position: u64) -> i
     Ok(())
 }
 
+/// The system takes a release of bytes that it has yet to write as a reason to write them, and keeps them cached.
 fn start_writeback(file: &(impl File + ?Sized), position: u64, len: usize) {
     if len >= EARLY_WRITEBACK_BYTES {
         file.release(position, len as u64);

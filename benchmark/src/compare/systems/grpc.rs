@@ -52,6 +52,10 @@ impl Topic {
 impl Log for Topic {
     type Connection = Stream;
 
+    fn name(&self) -> &str {
+        &self.name
+    }
+
     async fn connect(&self, range: u32) -> Result<Stream> {
         const FRAME_BYTES: u32 = 256 << 10;
 

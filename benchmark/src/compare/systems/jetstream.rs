@@ -27,6 +27,7 @@ const MESSAGES_PER_PULL: usize = 2048;
 
 pub struct Streams {
     jetstream: jetstream::Context,
+    topic: String,
     /// Each range's stream, with the address of its leader. A stream's subject is its name.
     streams: Vec<(stream::Stream, String)>,
 }
@@ -35,12 +36,20 @@ impl Streams {
     pub async fn create(nats: &Nats, ranges: u32) -> Result<Self> {
         let topic = fresh_name();
         let create = |range| nats.create_stream(format!("{topic}-{range}").as_str().into());
-        Ok(Self { jetstream: nats.jetstream.clone(), streams: try_join_all((0..ranges).map(create)).await? })
+        Ok(Self {
+            topic: topic.clone(),
+            jetstream: nats.jetstream.clone(),
+            streams: try_join_all((0..ranges).map(create)).await?,
+        })
     }
 }
 
 impl Log for Streams {
     type Connection = Publisher;
+
+    fn name(&self) -> &str {
+        &self.topic
+    }
 
     async fn connect(&self, range: u32) -> Result<Publisher> {
         let (stream, leader) = &self.streams[range as usize];

@@ -68,6 +68,10 @@ impl Topic {
 impl Log for Topic {
     type Connection = Producer;
 
+    fn name(&self) -> &str {
+        &self.name
+    }
+
     async fn connect(&self, partition: u32) -> Result<Producer> {
         let broker = Broker::connect(&self.frontends[partition as usize]).await?;
         Ok(Producer { broker, topic: self.name.clone(), partition, first_ids: VecDeque::new() })

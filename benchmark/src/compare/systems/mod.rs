@@ -104,9 +104,16 @@ impl Running {
         kafka::Topic::create(bootstrap, partitions, route, settings).await
     }
 
+    /// Deletes a log, and waits for the work that this causes, which would otherwise fall in another system's turn.
     pub async fn delete(&self, log: impl Log) -> Result<()> {
+        let name = log.name().to_owned();
         log.delete().await?;
-        if let Self::Apache(kafka, _) = self { kafka.settle().await } else { Ok(()) }
+        match self {
+            Self::Grpc(cluster) | Self::Kafka(cluster) => cluster.settle().await,
+            Self::Apache(kafka, _) => kafka.settle(&name).await?,
+            Self::Nats(_) | Self::Given(_) => {}
+        }
+        Ok(())
     }
 
     async fn run(&self, log: impl Log, workload: Workload, span: Span) -> Result<Run> {

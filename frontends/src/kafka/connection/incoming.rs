@@ -99,8 +99,8 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         let prefix = self.idle.within(IDLE_TIMEOUT, self.stream.read_u32()).await;
         let prefix = prefix.and_then(Result::ok).ok_or(Closed::Quietly)?;
         let size = frame_size(prefix, MAX_FRAME_BYTES).map_err(Closed::Fault)?;
-        let capacity = FREE_BYTES.max(GROWTH * self.stream.buffer().len());
-        Ok(Begun { size, bytes: Vec::with_capacity(size.min(capacity)) })
+        let is_under_way = size <= GROWTH * self.stream.buffer().len();
+        Ok(Begun { size, bytes: Vec::with_capacity(if is_under_way { size } else { size.min(FREE_BYTES) }) })
     }
 
     pub async fn next(&mut self) -> Result<Frame, Closed> {
