@@ -36,11 +36,8 @@ impl Streams {
     pub async fn create(nats: &Nats, ranges: u32) -> Result<Self> {
         let topic = fresh_name();
         let create = |range| nats.create_stream(format!("{topic}-{range}").as_str().into());
-        Ok(Self {
-            topic: topic.clone(),
-            jetstream: nats.jetstream.clone(),
-            streams: try_join_all((0..ranges).map(create)).await?,
-        })
+        let streams = try_join_all((0..ranges).map(create)).await?;
+        Ok(Self { jetstream: nats.jetstream.clone(), topic, streams })
     }
 }
 

@@ -191,3 +191,20 @@ fn a_removed_file_is_freed_in_steps_unless_a_backup_links_to_it() {
     disk.remove("backup").unwrap();
     assert_eq!([(); 3].map(|()| (file.shed(100), file.size().unwrap())), [(true, 150), (true, 50), (false, 50)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flush_that_is_shared_among_threads_leaves_every_file_whole() {
+    const FRAMES: u64 = 2400;
+    let config = StoreConfig { bypass_bytes: usize::MAX, min_free_bytes: 0, ..StoreConfig::default() };
+    let mut node = Node::with(7, config).await;
+    let segments = [1, 2, 3, 4, 5].map(segment);
+    assert!(segments.iter().all(|&it| frames(it, 0, FRAMES).len() > files::WRITE_BYTES));
+    let halves = [(0, FRAMES / 2), (FRAMES / 2, FRAMES)];
+    let appends = halves.into_iter().flat_map(|(from, to)| segments.map(|it| append(it, from, to)));
+    assert!(node.store.append(appends.collect()).await.iter().all(Result::is_ok));
+    node.rest().await;
+    node.lose_power().await;
+    for segment in segments {
+        node.assert_holds(segment, 0, FRAMES).await;
+    }
+}
