@@ -140,7 +140,7 @@ table! {
     "connections.max_reauth" => security.logins.max_session: Optional(Time(SECOND, 365 * DAY), "off");
     /// Below this much free disk, produces are refused.
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
-    /// The most segment files that are open at once.
+    /// The most segment files that are open at once. Each may take two descriptors.
     "disk.open_files" => store.open_files: Count(4, 1_000_000);
     /// What readers may always fetch from the disk, on top of four times what is written. They get more while writes stay quick.
     "disk.read_bytes_per_second" => store.read_bytes_per_second: Size(MIB, 1024 * GIB);

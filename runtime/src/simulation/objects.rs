@@ -29,6 +29,8 @@ pub struct ObjectFaults {
     pub failures: f64,
     /// The share of stored pieces that have a bit flipped on their way.
     pub flips: f64,
+    /// Deletions fail, whatever becomes of other requests.
+    pub fails_deletions: bool,
 }
 
 struct State {
@@ -91,7 +93,6 @@ impl SimObjects {
         effect: impl FnOnce(&mut State) -> Result<T, ObjectError> + Send + 'a,
     ) -> Reply<'a, T> {
         Box::pin(async move {
-            let failure = || ObjectError::Unavailable("the simulated object store is failing".to_owned());
             let (faults, delay, luck) = {
                 let state = &mut *self.0.lock();
                 (state.faults, state.faults.delay.mul_f64(state.random.random()), state.random.random::<f64>())
@@ -125,6 +126,10 @@ impl State {
         }
         bytes.into()
     }
+}
+
+fn failure() -> ObjectError {
+    ObjectError::Unavailable("the simulated object store is failing".to_owned())
 }
 
 fn missing(name: &str) -> ObjectError {
@@ -178,6 +183,9 @@ impl ObjectStore for SimObjects {
 
     fn delete<'a>(&'a self, name: &'a str, multipart: Option<&'a str>) -> Reply<'a, ()> {
         self.request(move |state| {
+            if state.faults.fails_deletions {
+                return Err(failure());
+            }
             multipart.and_then(|id| state.parts.remove(id));
             state.objects.remove(name);
             Ok(())

@@ -6,7 +6,8 @@ use rangelog_runtime::{Sabotage, simulation::ObjectFaults};
 use super::*;
 use crate::support::{Verdict, catches, kind};
 
-const DOWN: ObjectFaults = ObjectFaults { is_down: true, delay: std::time::Duration::ZERO, failures: 0.0, flips: 0.0 };
+const DOWN: ObjectFaults =
+    ObjectFaults { is_down: true, delay: std::time::Duration::ZERO, failures: 0.0, flips: 0.0, fails_deletions: false };
 
 fn is_whole(sim: &mut Simulation, records: u64) -> Verdict {
     match read_with(sim, |reader| reader) {
@@ -80,7 +81,7 @@ fn a_frozen_node_that_finishes_its_upload_after_the_topic_has_gone_leaks_nothing
 fn a_deletion_that_the_store_fails_is_tried_again() {
     catches(&[(Sabotage::IgnoreFailedDeletion, "leaked")], |sabotage| {
         let (mut sim, _) = with_cold_records(setup(1).sabotage(sabotage), 50);
-        sim.objects().set_faults(DOWN);
+        sim.objects().set_faults(ObjectFaults { fails_deletions: true, ..ObjectFaults::default() });
         delete(&mut sim);
         sim.run_for(SECOND * 10);
         sim.objects().set_faults(ObjectFaults::default());

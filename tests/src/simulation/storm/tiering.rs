@@ -29,6 +29,7 @@ impl Storm {
             delay: milliseconds(&mut self.random, &[0, 0, 5, 50, 1000]),
             failures: one_of(&mut self.random, &[0.0, 0.0, 0.05, 0.3]),
             flips: one_of(&mut self.random, &[0.0, 0.0, 0.1]),
+            fails_deletions: false,
         });
     }
 }
