@@ -34,8 +34,10 @@ pub(super) const WRITE_BYTES: usize = 1 << 20;
 const GATHERED_BYTES: usize = 2 * WRITE_BYTES;
 /// A write past the cache waits for the disk, so a flush makes no smaller one that way.
 const LEAST_UNCACHED_BYTES: usize = WRITE_BYTES / 2;
-/// A flush writes to up to so many files at a time, which hides the delay of a disk that is far away.
-const CONCURRENT_WRITES: usize = 4;
+/// A flush takes a disk thread for each so many bytes. One that keeps up so leaves the disk's queue to the rounds, and
+/// one that has fallen behind hides the delay of a disk that is far away.
+pub(super) const FLUSH_BYTES_PER_THREAD: usize = 4 << 20;
+const MAX_FLUSH_THREADS: usize = 4;
 /// Where writes cannot go past the system's cache, this much of the end of a file stays there. The rest is dropped in
 /// steps of this size, since the system keeps a unit of its cache that is released only in part.
 const CACHED_BYTES: u64 = 4 << 20;
@@ -228,7 +230,7 @@ impl Files {
     /// As [`Files::apply`], on as many disk threads as the changes are worth.
     pub async fn flush(self: &Arc<Self>, changes: Vec<(SegmentRef, Change)>) -> io::Result<Vec<SegmentRef>> {
         let len = |(_, change): &(_, Change)| if let Change::Write { bytes, .. } = change { bytes.len() } else { 0 };
-        let count = (changes.iter().map(len).sum::<usize>() / WRITE_BYTES).clamp(1, CONCURRENT_WRITES);
+        let count = (changes.iter().map(len).sum::<usize>() / FLUSH_BYTES_PER_THREAD).clamp(1, MAX_FLUSH_THREADS);
         let mut jobs = Vec::from_iter((0..count).map(|_| Vec::new()));
         changes.into_iter().for_each(|(segment, change)| jobs[segment.id.0 as usize % count].push((segment, change)));
         let jobs = jobs.into_iter().filter(|job| !job.is_empty()).map(|job| self.blocking(|files| files.apply(job)));

@@ -194,14 +194,14 @@ fn a_removed_file_is_freed_in_steps_unless_a_backup_links_to_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_flush_that_is_shared_among_threads_leaves_every_file_whole() {
-    const FRAMES: u64 = 2400;
+    const FRAMES: u64 = 4800;
     let config = StoreConfig { bypass_bytes: usize::MAX, min_free_bytes: 0, ..StoreConfig::default() };
     let mut node = Node::with(7, config).await;
     let segments = [1, 2, 3, 4, 5].map(segment);
-    assert!(segments.iter().all(|&it| frames(it, 0, FRAMES).len() > files::WRITE_BYTES));
     let halves = [(0, FRAMES / 2), (FRAMES / 2, FRAMES)];
-    let appends = halves.into_iter().flat_map(|(from, to)| segments.map(|it| append(it, from, to)));
-    assert!(node.store.append(appends.collect()).await.iter().all(Result::is_ok));
+    let appends = Vec::from_iter(halves.into_iter().flat_map(|(from, to)| segments.map(|it| append(it, from, to))));
+    assert!(appends.iter().map(|it| it.frames.len()).sum::<usize>() > 2 * files::FLUSH_BYTES_PER_THREAD);
+    assert!(node.store.append(appends).await.iter().all(Result::is_ok));
     node.rest().await;
     node.lose_power().await;
     for segment in segments {
