@@ -1,13 +1,14 @@
 //! Metadata: the nodes, and each partition's leader. The leader is only the shortest way, since any node forwards.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::{StreamExt, stream};
 use rangelog_access::{Need, Principal};
 use rangelog_broker::Log;
-use rangelog_cluster::{Assignment, Metadata, Range, Topic};
+use rangelog_cluster::{Assignment, Cluster, Member, Metadata, Range, Topic};
 use rangelog_peer::NodeId;
 use rangelog_protocol::{ErrorKind, NodeLabel, access::Permission, topic::check_name};
+use tokio::time::timeout;
 
 use super::{
     Call,
@@ -25,6 +26,8 @@ const MAX_AUTO_CREATED: usize = 100;
 const CREATIONS_AT_ONCE: usize = 16;
 /// Kafka's own topics. A tool that reads one must not be given an empty one, and conclude that there are no groups.
 const NEVER_AUTO_CREATED: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
+/// A node that has crashed is known to be down well within this time.
+const VERDICT_WAIT: Duration = Duration::from_millis(200);
 
 messages! { Decode:
     struct MetadataRequest {
@@ -67,6 +70,9 @@ messages! { Encode:
 }
 
 pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataResponse {
+    if call.drain.is_librdkafka() {
+        await_verdicts(&call.backend.cluster).await;
+    }
     let mut view = View::fresh(call, Permission::Describe).await;
     let mut topics = Vec::new();
     // Version 0 has no null, so there an empty list asks for every topic.
@@ -127,6 +133,14 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
         cluster_operations: operations::on_cluster(&call.who, request.with_cluster_operations),
         ..Default::default()
     }
+}
+
+/// Waits a moment for the members that this node has lost touch with to be declared down. librdkafka asks as soon as it
+/// loses a connection, and if it is sent to the same node again, it does not ask again for up to a second.
+async fn await_verdicts(cluster: &Cluster) {
+    let is_in_doubt = |member: &Member| member.alive && cluster.version_of(member.id).is_none();
+    let mut changes = cluster.subscribe();
+    _ = timeout(VERDICT_WAIT, changes.wait_for(|metadata| !metadata.members().any(is_in_doubt))).await;
 }
 
 /// Names each topic once, or a short request could ask for the largest topic's description without end.
