@@ -22,8 +22,10 @@ use tokio::{sync::oneshot, time::timeout};
 use super::Uploads;
 use crate::{Member, context::Context, metadata::tier_command};
 
-/// How long an operator's request waits for the store, which may be down.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a node's start waits for the store, which may be down.
+const START_PATIENCE: Duration = Duration::from_secs(3);
+/// The same of an operator's request. A client gives up on an attempt after 2 s, and its next would wait anew.
+const PATIENCE: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
@@ -45,7 +47,7 @@ pub async fn check_store(runtime: &Runtime, node: NodeId) -> Result<()> {
             is_gone = store.delete(&name, None).await.is_ok();
         }
     });
-    match timeout(PATIENCE, checked).await.ok().and_then(Result::ok).unwrap_or(Err(late)) {
+    match timeout(START_PATIENCE, checked).await.ok().and_then(Result::ok).unwrap_or(Err(late)) {
         Err(ObjectError::Refused(why)) => return Err(ErrorKind::InvalidArgument.error(why)),
         Err(error) => tracing::warn!(%error, "cannot check the object store; uploads and cold reads wait for it"),
         Ok(()) => {}

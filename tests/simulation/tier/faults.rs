@@ -185,3 +185,12 @@ fn a_node_that_restarts_with_another_store_uploads_releases_and_deletes_nothing_
     sim.run_for(SECOND * 5);
     assert!(sim.metadata().garbage_count() >= 3);
 }
+
+#[test]
+fn a_client_can_decommission_a_node_while_the_store_does_not_answer() {
+    let (mut sim, _) = with_cold_records(setup(3), 50);
+    sim.add_node();
+    sim.run_until_healthy();
+    sim.objects().set_faults(DOWN);
+    sim.ask(|client| async move { client.decommission(3).await }).unwrap();
+}
