@@ -466,13 +466,16 @@ def test_each_group_has_its_own_start_and_its_own_locks(bootstrap, group, node, 
         assert [(it.value, it.count) for it in a.take(len(expected))] == [(it, 1) for it in expected], start
 
 
-def test_a_group_passes_over_records_that_are_deleted(join, node, topic, write):
+def test_a_group_passes_over_records_that_are_deleted(join, node, nodes, topic, write):
     a = join()
     write("a")
     assert (values(a.take(1)), a.acknowledge((0, 0, ACCEPT))) == (["a"], 0)
     for letter in "bcd":
         write(letter)
     assert node.delete_records(topic, 3) == (0, 3)
+    # The other nodes learn of a deletion a moment after its answer, and at the latest when they are asked for metadata.
+    for other in nodes:
+        other.metadata([topic])
     assert a.take(1) == [Delivery(3, 1, "d")]
 
 

@@ -87,9 +87,6 @@ impl S3 {
             _directory: directory,
         };
         eventually("the bucket is made", || s3.call("PUT", ""));
-        // A new server holds its first writes for longer than these tests wait before they delete an abandoned upload.
-        eventually("the server stores objects", || s3.send("PUT", "/first", &["--data-binary", "first"]));
-        s3.call("DELETE", "/first").unwrap();
         let server = s3.server.clone();
         let weather = s3.weather.clone();
         thread::spawn(move || {
@@ -114,12 +111,8 @@ impl S3 {
     }
 
     fn call(&self, method: &str, rest: &str) -> Result<String, String> {
-        self.send(method, rest, &[])
-    }
-
-    fn send(&self, method: &str, rest: &str, options: &[&str]) -> Result<String, String> {
         let mut curl = Command::new("curl");
-        curl.args(["--silent", "--show-error", "--fail", "--noproxy", "*", "--request", method]).args(options);
+        curl.args(["--silent", "--show-error", "--fail", "--noproxy", "*", "--request", method]);
         curl.args(["--aws-sigv4", "aws:amz:us-east-1:s3", "--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
         Process::run(
             curl.args(["--user", &format!("{KEY}:{SECRET}"), &format!("http://{}/{BUCKET}{rest}", self.server)]),
