@@ -50,12 +50,30 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Node {{ $labels.node }} refuses new records. Shorten retention, or add disk."
+      - alert: RangelogDiskFilling
+        expr: (rangelog_disk_free_bytes - rangelog_disk_reserve_bytes) / rangelog_disk_size_bytes < 0.15
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} has under 15% of its disk left to use. `rangelog topic list` shows what takes it."
+      - alert: RangelogDiskFullSoon
+        expr: predict_linear(rangelog_disk_free_bytes[1h], 12 * 3600) < rangelog_disk_reserve_bytes
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "At this rate node {{ $labels.node }} refuses records within 12 hours. Shorten retention, or add disk."
+      - alert: RangelogMirrorStuck
+        expr: max by (job, namespace, mirror) (rangelog_mirror_problems) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Mirror {{ $labels.mirror }} does not copy all that it should. `rangelog mirror status` says why."
       - alert: RangelogProducesFail
         expr: rate(rangelog_produce_failures_total[2m]) > 0
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: "Produces through node {{ $labels.node }} keep failing. The dashboard shows which ranges are down."
+          summary: "Produces through node {{ $labels.node }} keep failing. The console shows which ranges are down."
       - alert: RangelogProducesSlow
         expr: histogram_quantile(0.99, rate(rangelog_produce_seconds_bucket[5m])) > 1
         for: 10m

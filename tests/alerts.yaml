@@ -105,3 +105,35 @@ tests:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 35m
         exp_samples: [{ labels: '{alertname="RangelogObjectStoreFails"}', value: 1 }]
+
+  - name: a disk is warned of while it is steady and nearly full, and while it is half empty and filling
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="rangelog",instance="steady"}', values: 1x60 }
+      - { series: 'rangelog_disk_free_bytes{instance="steady"}', values: 5000x60 }
+      - { series: 'rangelog_disk_free_bytes{instance="high"}', values: 1500x60 }
+      - { series: 'rangelog_disk_free_bytes{instance="filling"}', values: 6000-10x60 }
+      - { series: 'rangelog_disk_size_bytes{instance="steady"}', values: 10000x60 }
+      - { series: 'rangelog_disk_size_bytes{instance="high"}', values: 10000x60 }
+      - { series: 'rangelog_disk_size_bytes{instance="filling"}', values: 10000x60 }
+      - { series: 'rangelog_disk_reserve_bytes{instance="steady"}', values: 100x60 }
+      - { series: 'rangelog_disk_reserve_bytes{instance="high"}', values: 100x60 }
+      - { series: 'rangelog_disk_reserve_bytes{instance="filling"}', values: 100x60 }
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="RangelogDiskFilling",instance="high"}', value: 1 }
+          - { labels: '{alertname="RangelogDiskFullSoon",instance="filling"}', value: 1 }
+
+  - name: a failover of a mirror's source raises nothing, and a lasting problem is one warning
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="rangelog",instance="1"}', values: 1x30 }
+      - { series: 'rangelog_mirror_problems{job="rangelog",instance="1",mirror="old"}', values: 3x1 0x8 1x20 }
+      - { series: 'rangelog_mirror_problems{job="rangelog",instance="2",mirror="old"}', values: 0x10 1x20 }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertstate="firing"}', eval_time: 15m, exp_samples: [] }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 25m
+        exp_samples: [{ labels: '{alertname="RangelogMirrorStuck"}', value: 1 }]

@@ -8,6 +8,7 @@ mod accounts;
 mod acls;
 mod audit;
 mod authenticator;
+mod backup;
 mod certificate;
 mod decoy;
 mod login_delays;

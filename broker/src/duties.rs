@@ -105,6 +105,7 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         max_bytes: topic.settings.segment_bytes,
         max_age: topic.settings.roll_age(active.segment.id.0),
         has_transactions: topic.has_transactions,
+        is_mirror: topic.mirror.is_some(),
         retiring: active.retiring || range.start > active.segment.base,
     })
 }

@@ -20,6 +20,7 @@ mod sources;
 mod tier;
 mod topics;
 mod transactions;
+mod usage;
 mod vacate;
 
 use std::{sync::Arc, time::Duration};
@@ -46,6 +47,7 @@ pub use replica_manager::ReplicaManagerConfig;
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 pub use tier::TierBounds;
 pub use topics::{Topics, range_id};
+pub use usage::{TopicSize, Usage};
 
 use crate::{
     duties::ControlPlane,
@@ -105,6 +107,8 @@ pub struct Broker {
     pub reads: Arc<ReadPath>,
     /// Appends to any log.
     pub writes: Arc<WritePath>,
+    /// Counts the bytes of topics.
+    pub usage: Arc<Usage>,
 }
 
 impl Broker {
@@ -155,7 +159,7 @@ impl Broker {
             default_ranges: config.default_ranges,
             min_replicas: config.min_replicas,
         };
-        Ok(Self { topics, reads, writes })
+        Ok(Self { topics, reads, writes, usage: Usage::start(runtime, peers, cluster, store) })
     }
 }
 

@@ -8,8 +8,8 @@ use rangelog_protocol::{
     ErrorKind, Result,
     address::HostPort,
     api::{
-        admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient,
-        quotas_client::QuotasClient, subscriptions_client::SubscriptionsClient,
+        admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, mirrors_client::MirrorsClient,
+        queues_client::QueuesClient, quotas_client::QuotasClient, subscriptions_client::SubscriptionsClient,
         transactions_client::TransactionsClient, users_client::UsersClient,
     },
 };
@@ -98,6 +98,7 @@ stubs! {
     admin: AdminClient,
     groups: GroupsClient,
     log: LogClient,
+    mirrors: MirrorsClient,
     queues: QueuesClient,
     quotas: QuotasClient,
     subscriptions: SubscriptionsClient,

@@ -24,9 +24,9 @@ impl Client {
         let request = api::DescribeGroupRequest { group: group.to_owned() };
         let response = self.query(attempt!(groups.describe_group(request))).await?;
         let member = |api::GroupMember { member, host }| GroupMember { member, host };
-        let range = |api::GroupRange { topic, range, committed, end, lag, holder }| {
+        let range = |api::GroupRange { topic, range, committed, end, lag, lag_ms, holder }| {
             let (member, host) = holder.map(|holder| (holder.member, holder.host)).unzip();
-            GroupRange { topic, range, committed, end, lag, member, host }
+            GroupRange { topic, range, committed, end, lag, lag_ms, member, host }
         };
         Ok(GroupDescription {
             group: request.group,
@@ -154,6 +154,18 @@ pub struct GroupDescription {
     pub settings: BTreeMap<String, String>,
 }
 
+impl GroupDescription {
+    /// The sum of its ranges' lags, if all are known.
+    pub fn lag(&self) -> Option<u64> {
+        self.ranges.iter().map(|range| range.lag).sum()
+    }
+
+    /// The age of the oldest record that it has yet to finish, if that is known in every range.
+    pub fn lag_ms(&self) -> Option<u64> {
+        self.ranges.iter().try_fold(0, |most, range| Some(range.lag_ms?.max(most)))
+    }
+}
+
 /// A member of a group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -178,6 +190,9 @@ pub struct GroupRange {
     pub end: Option<u64>,
     /// The records between the position, or else the range's start, and its end.
     pub lag: Option<u64>,
+    /// The age of the oldest of those records, or 0 if there is none. It is missing if that record has no timestamp, or
+    /// could not be read in time.
+    pub lag_ms: Option<u64>,
     /// The member that holds it, if any does.
     pub member: Option<String>,
     /// Where that member runs.

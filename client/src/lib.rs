@@ -29,6 +29,7 @@ mod client;
 mod connection;
 mod credentials;
 mod groups;
+mod mirrors;
 mod partitions;
 mod positions;
 mod producer;
@@ -46,11 +47,12 @@ mod users;
 pub use admin::{
     Assignment, Cleaning, ClusterStatus, Lineage, Loss, NodeStatus, OpenTransaction, RangeDescription, RangeOffsets,
     Recovery, RecoveryReport, RestorableTopic, Restorables, RestoreOptions, RestoredRange, RestoredTopic,
-    SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
+    SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions, TopicSize,
 };
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
 pub use groups::{GroupDescription, GroupKind, GroupMember, GroupRange, GroupReset, GroupSummary, ResetRange, ResetTo};
+pub use mirrors::{MirrorOptions, MirrorPlan, MirrorState, MirrorStatus, MirrorTopic};
 pub use partitions::{Partition, PartitionOffset, Restorer, Run, SavedRecord};
 pub use positions::{GroupPosition, Place};
 pub use producer::{Delivery, Producer, ProducerBuilder};
@@ -68,4 +70,4 @@ pub use transaction::{
     Transaction, TransactionDescription, TransactionState, TransactionSummary, TransactionTopic, TransactionalProducer,
     TransactionalProducerBuilder,
 };
-pub use users::User;
+pub use users::{SavedUser, User};

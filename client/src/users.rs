@@ -2,7 +2,7 @@
 //! a method says otherwise.
 
 use rangelog_protocol::{ErrorKind, Result, access::Grant, api};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Client, client::Called, connection::attempt};
 
@@ -20,6 +20,30 @@ pub struct User {
     pub has_old_password: bool,
     /// Whether it can log in only by a certificate or a token.
     pub no_password: bool,
+}
+
+/// All that a cluster knows of a user. Keep it as secret as a password, which can be guessed from it.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedUser {
+    user: String,
+    administrator: bool,
+    implicit: bool,
+    verifiers: Vec<String>,
+    grants: Vec<Grant>,
+}
+
+impl SavedUser {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.user
+    }
+}
+
+impl std::fmt::Debug for SavedUser {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SavedUser").field("user", &self.user).finish_non_exhaustive()
+    }
 }
 
 impl Client {
@@ -56,6 +80,31 @@ impl Client {
             grants: grants.into_iter().flat_map(Grant::try_from).collect(),
         };
         Ok(response.users.into_iter().map(user).collect())
+    }
+
+    /// Every user, for [`Client::restore_user`]. Only administrators may.
+    pub async fn save_users(&self) -> Result<Vec<SavedUser>> {
+        let response = self.query(attempt!(users.save_users(api::SaveUsersRequest {}))).await?;
+        // A grant that this release does not know may be a denial, and so must not be left out.
+        let saved = |api::SavedUser { user, administrator, implicit, verifiers, grants }| {
+            let grants = grants.into_iter().map(Grant::try_from).collect::<Result<_>>()?;
+            Ok(SavedUser { user, administrator, implicit, verifiers, grants })
+        };
+        response.users.into_iter().map(saved).collect()
+    }
+
+    /// Makes a user as it was saved. One who exists keeps its password and its role, and gains the grants. Only
+    /// administrators may.
+    pub async fn restore_user(&self, saved: SavedUser) -> Result<()> {
+        let SavedUser { user, administrator, implicit, verifiers, grants } = saved;
+        let request = api::SavedUser {
+            user,
+            administrator,
+            implicit,
+            verifiers,
+            grants: grants.iter().map(Into::into).collect(),
+        };
+        self.change(attempt!(users.restore_user(request))).await.result.map(drop)
     }
 
     /// Replaces a password, which ends all that was begun with any earlier one. Every user may change its own.

@@ -58,6 +58,7 @@ pub(crate) struct Context {
     pub disk_full: AtomicBool,
     pub disk_hangs: AtomicBool,
     pub free_bytes: Mutex<Option<u64>>,
+    pub used_bytes: Mutex<Option<u64>>,
     /// The tickets of the uploads that this run is working on.
     pub upload_tickets: Mutex<BTreeSet<u64>>,
     /// The runs of other nodes that have been shown to have this node's object store. It is held during a check.
@@ -94,6 +95,7 @@ impl Context {
             disk_full: AtomicBool::new(false),
             disk_hangs: AtomicBool::new(false),
             free_bytes: Mutex::default(),
+            used_bytes: Mutex::default(),
             upload_tickets: Mutex::default(),
             store_sharers: Default::default(),
             ailments: Default::default(),
@@ -120,6 +122,10 @@ impl Context {
 
     pub fn free_bytes_of(&self, node: NodeId) -> Option<u64> {
         if node == self.me() { *self.free_bytes.lock() } else { self.liveness.free_bytes_of(node) }
+    }
+
+    pub fn used_bytes_of(&self, node: NodeId) -> Option<u64> {
+        if node == self.me() { *self.used_bytes.lock() } else { self.liveness.used_bytes_of(node) }
     }
 
     pub fn consensus(&self) -> Result<&Consensus> {

@@ -42,10 +42,15 @@ impl Hash {
 
     /// The keys of a password. This is the slow step.
     pub fn derive(self, password: &[u8], salt: &[u8], iterations: u32) -> ScramKeys {
+        self.keys(&self.salted(password, salt, iterations))
+    }
+
+    /// SCRAM's salted password, from which a client makes its proof.
+    pub fn salted(self, password: &[u8], salt: &[u8], iterations: u32) -> Vec<u8> {
         let mut salted = vec![0; self.output_bytes()];
         let iterations = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
         pbkdf2::derive(self.algorithms().1, iterations, salt, password, &mut salted);
-        self.keys(&salted)
+        salted
     }
 
     fn keys(self, salted_password: &[u8]) -> ScramKeys {
@@ -93,6 +98,14 @@ pub struct Credential {
 impl Credential {
     /// From a password that a client has salted itself, as Kafka's do. It keeps no part of the arguments.
     pub fn from_salted(hash: Hash, salt: &[u8], iterations: u32, salted_password: &[u8]) -> Result<Self> {
+        if salted_password.len() != hash.output_bytes() {
+            return Err(invalid(format!("a salted password of {hash} has {} bytes", hash.output_bytes())));
+        }
+        Self::from_keys(hash, salt, iterations, hash.keys(salted_password))
+    }
+
+    /// From the keys of a password, as they were saved.
+    pub fn from_keys(hash: Hash, salt: &[u8], iterations: u32, keys: ScramKeys) -> Result<Self> {
         if !ITERATIONS.contains(&iterations) {
             let (least, most) = ITERATIONS.into_inner();
             return Err(invalid(format!("a credential has {least} to {most} iterations")));
@@ -101,10 +114,9 @@ impl Credential {
             let (least, most) = SALT_BYTES.into_inner();
             return Err(invalid(format!("a salt has {least} to {most} bytes")));
         }
-        if salted_password.len() != hash.output_bytes() {
-            return Err(invalid(format!("a salted password of {hash} has {} bytes", hash.output_bytes())));
+        if [&keys.stored_key, &keys.server_key].iter().any(|key| key.len() != hash.output_bytes()) {
+            return Err(invalid(format!("a key of {hash} has {} bytes", hash.output_bytes())));
         }
-        let keys = hash.keys(salted_password);
         Ok(Self { hash, salt: Bytes::copy_from_slice(salt), iterations, keys, old_keys: None })
     }
 

@@ -36,9 +36,9 @@ pub use config::ClusterConfig;
 pub use credential::{Credential, Hash};
 pub use identity::Identity;
 pub use metadata::{
-    ActiveSegment, Assignment, Cleaning, Holding, InternalTopic, Load, Member, Metadata, MetadataBuilder, NewTopic,
-    PartitionLog, PartitionSlice, Purge, Quotas, Range, Ranges, Replacement, Rewritten, SealedSegment, Segments,
-    Tombstones, Topic, TopicChange, User,
+    ActiveSegment, Assignment, Cleaning, Holding, InternalTopic, Load, Member, Metadata, MetadataBuilder, Mirror,
+    MirrorTopic, NewTopic, PartitionLog, PartitionSlice, Purge, Quotas, Range, Ranges, Replacement, Rewritten,
+    SealedSegment, Segments, Tombstones, Topic, TopicChange, User,
 };
 pub use placement::Preference;
 pub use recovery::{Loss, Recovery, RecoveryReport};

@@ -52,6 +52,7 @@ struct Contact {
     /// What its wall clock showed in its last answer, and when that came.
     wall: Option<(i64, Instant)>,
     free_bytes: Option<u64>,
+    used_bytes: Option<u64>,
 }
 
 impl Liveness {
@@ -145,6 +146,10 @@ impl Liveness {
         self.contacts.lock().get(&node)?.free_bytes
     }
 
+    pub fn used_bytes_of(&self, node: NodeId) -> Option<u64> {
+        self.contacts.lock().get(&node)?.used_bytes
+    }
+
     async fn beat(self: Arc<Self>, node: NodeId) {
         let mut suspicion = Suspicion::default();
         let mut watched = RunId::default();
@@ -175,6 +180,7 @@ impl Liveness {
         if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == status.run) {
             // These two are kept out of the status, or every heartbeat would wake those who watch the statuses.
             contact.free_bytes = status.answer.as_mut().and_then(|answer| answer.free_bytes.take());
+            contact.used_bytes = status.answer.as_mut().and_then(|answer| answer.used_bytes.take());
             if let Some(wall_ms) = status.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
                 contact.wall = Some((wall_ms, Instant::now()));
             }

@@ -55,6 +55,7 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
         leading_term,
         wall_ms: is_level_two.then(|| context.runtime.now_ms()),
         free_bytes: context.free_bytes_of(context.me()).filter(|_| is_level_two),
+        used_bytes: context.used_bytes_of(context.me()).filter(|_| is_level_two),
         removed: metadata.former_member(caller).map(|&former| former.into()),
     })
 }

@@ -27,8 +27,8 @@ mod transaction;
 use std::{sync::Arc, time::Duration};
 
 pub use admin::{
-    GroupDescription, GroupRange, GroupSummary, Lag, MAX_METADATA_LEN, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange,
-    ResetTo, StoredPosition,
+    COPIED_EPOCH, GroupDescription, GroupRange, GroupSummary, Lag, LagHistory, MAX_METADATA_LEN, MAX_RANKED_GROUPS,
+    Ranking, Reset, ResetRange, ResetTo, StoredPosition,
 };
 pub use assignment::{AWAY_EPOCH, JOINING_EPOCH, LEAVING_EPOCH};
 pub use consumers::{Assignor, whole_match};
@@ -60,6 +60,8 @@ struct Inner {
     writes: Arc<WritePath>,
     coordinator: Arc<Coordinator>,
     transactions: Arc<Coordinator>,
+    timestamps: admin::Timestamps,
+    noted_lags: admin::NotedLags,
     /// Changes every second while this node has been out of touch with its cluster for longer than an election takes.
     cut_off: watch::Sender<()>,
 }
@@ -94,6 +96,8 @@ impl Delivery {
             writes: broker.writes,
             topics: broker.topics,
             reads: broker.reads,
+            timestamps: Default::default(),
+            noted_lags: Default::default(),
             cut_off: watch::Sender::default(),
         }));
         admin::serve(&delivery);

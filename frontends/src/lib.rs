@@ -3,14 +3,16 @@
 pub mod grpc;
 pub mod http;
 pub mod kafka;
+mod native;
 mod overlap;
 mod shared;
 
 use std::sync::Arc;
 
-use rangelog_broker::{ReadPath, Topics, WritePath};
+use rangelog_broker::{ReadPath, Topics, Usage, WritePath};
 use rangelog_cluster::Cluster;
 use rangelog_delivery::Delivery;
+use rangelog_mirror::Mirrors;
 use rangelog_runtime::Runtime;
 
 /// The operations that every frontend translates onto.
@@ -28,4 +30,8 @@ pub struct Backend {
     pub writes: Arc<WritePath>,
     /// Groups, queues and subscriptions.
     pub delivery: Delivery,
+    /// Counts the bytes of topics.
+    pub usage: Arc<Usage>,
+    /// Copies topics from other clusters.
+    pub mirrors: Mirrors,
 }

@@ -6,14 +6,16 @@ use futures::future::join_all;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{ReadPath, Topics};
 use rangelog_cluster::{Cluster, NewTopic, Range, Topic, TopicChange};
-use rangelog_delivery::{Delivery, check_group_name};
-use rangelog_peer::messages::TransactionDescription;
+use rangelog_delivery::{Delivery, Reset, ResetRange, ResetTo, check_group_name};
+use rangelog_peer::messages::{TransactionDescription, TransactionPhase};
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
-    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe},
-    api,
+    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe, Read, Write},
+    api::{self, TransactionState, reset_group_request::To},
 };
 use tokio::time::timeout;
+
+use crate::{Backend, native::invalid};
 
 /// A description is still wanted when a primary hangs, so it does not wait long to hear of a transaction.
 const INQUIRY_TIMEOUT: Duration = Duration::from_millis(500);
@@ -78,6 +80,26 @@ pub(crate) async fn alter_group(
     who.change(Need::Group(AlterConfigs, name), format!("{verb} group {name:?}: settings {settings:?}"), altering).await
 }
 
+pub(crate) async fn reset_group(delivery: &Delivery, who: &Principal, reset: Reset) -> Result<Vec<ResetRange>> {
+    let Reset { group, topic, range, to, dry_run, .. } = reset.clone();
+    who.check(Need::Topic(Read, &topic)).await?;
+    let part = range.map(|range| format!("range {range} of ")).unwrap_or_default();
+    let verb = if dry_run { "rehearse a reset of" } else { "reset" };
+    let what = format!("{verb} group {group:?} in {part}topic {topic:?} to {to:?}");
+    who.change(Need::GroupReset(&group), what, delivery.reset_group(reset)).await
+}
+
+/// A reset has no default, since a forgotten field would deliver a whole topic again.
+pub(crate) fn reset_target(to: Option<To>) -> Result<ResetTo> {
+    match to {
+        Some(To::Edge(edge)) if edge == api::Edge::Start as i32 => Ok(ResetTo::Start),
+        Some(To::Edge(edge)) if edge == api::Edge::End as i32 => Ok(ResetTo::End),
+        Some(To::Timestamp(timestamp)) => Ok(ResetTo::Time(timestamp)),
+        Some(To::Offset(offset)) => Ok(ResetTo::Offset(Offset(offset))),
+        _ => Err(invalid("the reset does not say where to; give EDGE_START, EDGE_END, a timestamp or an offset")),
+    }
+}
+
 pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {
     who.change(Need::Group(Delete, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
 }
@@ -116,4 +138,52 @@ pub(crate) fn enlisted_topics(
 /// Another node's clock has dated a transaction, so it may seem to have begun in the future.
 pub(crate) fn age_ms(began_ms: i64, now_ms: i64) -> u64 {
     now_ms.saturating_sub(began_ms).try_into().unwrap_or(0)
+}
+
+pub(crate) fn transaction_summary(described: TransactionDescription, now_ms: i64) -> api::TransactionSummary {
+    let (state, is_under_way) = match described.phase() {
+        TransactionPhase::Empty => (TransactionState::Empty, false),
+        TransactionPhase::Open => (TransactionState::Open, true),
+        TransactionPhase::Committing => (TransactionState::Committing, true),
+        TransactionPhase::Aborting => (TransactionState::Aborting, true),
+        TransactionPhase::Committed => (TransactionState::Committed, false),
+        TransactionPhase::Aborted => (TransactionState::Aborted, false),
+    };
+    let transaction = described.transaction.unwrap_or_default();
+    let instance = described.instance.unwrap_or_default();
+    api::TransactionSummary {
+        id: transaction.id,
+        state: state.into(),
+        number: transaction.number,
+        age_ms: is_under_way.then(|| age_ms(transaction.began_ms, now_ms)),
+        timeout_ms: described.timeout_ms,
+        producer_id: instance.producer,
+        epoch: instance.epoch,
+    }
+}
+
+/// Those that `who` may see, by id.
+pub(crate) async fn list_transactions(backend: &Backend, who: &Principal) -> Result<Vec<api::TransactionSummary>> {
+    let is_seen = |it: &TransactionDescription| {
+        it.transaction.as_ref().is_some_and(|transaction| who.may(Need::Transaction(Describe, &transaction.id)))
+    };
+    let seen = backend.delivery.list_transactions(|_| true, is_seen).await?;
+    let now_ms = backend.runtime.now_ms();
+    let mut transactions = Vec::from_iter(seen.into_iter().map(|it| transaction_summary(it, now_ms)));
+    transactions.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(transactions)
+}
+
+pub(crate) async fn abort_transaction(
+    delivery: &Delivery,
+    who: &Principal,
+    id: &str,
+    number: Option<u64>,
+) -> Result<()> {
+    who.change(
+        Need::Transaction(Write, id),
+        format!("abort the transaction of {id:?}"),
+        delivery.abort_transaction(id, number),
+    )
+    .await
 }

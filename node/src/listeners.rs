@@ -15,7 +15,7 @@ pub struct Addresses {
     pub grpc: SocketAddr,
     /// Calls from other nodes.
     pub peer: SocketAddr,
-    /// The dashboard, health checks and metrics, unless they are off.
+    /// The console, health checks and metrics, unless they are off.
     pub http: Option<SocketAddr>,
     /// Kafka's protocol, by the name of the listener.
     pub kafka: BTreeMap<String, SocketAddr>,

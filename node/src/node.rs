@@ -10,6 +10,7 @@ use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity, check_store};
 use rangelog_delivery::Delivery;
 use rangelog_frontends::{Backend, grpc, http, kafka};
+use rangelog_mirror::Mirrors;
 use rangelog_peer::Peers;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
@@ -42,6 +43,7 @@ pub struct Node {
     phase: watch::Sender<Phase>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a node has one")]
 enum Phase {
     Recovering,
     Serving(Backend, Authenticator),
@@ -51,6 +53,7 @@ enum Phase {
 struct Observer {
     phase: watch::Receiver<Phase>,
     audience: http::Audience,
+    origins: Vec<String>,
 }
 
 impl http::Observed for Observer {
@@ -72,6 +75,10 @@ impl http::Observed for Observer {
 
     fn audience(&self) -> http::Audience {
         self.audience
+    }
+
+    fn origins(&self) -> &[String] {
+        &self.origins
     }
 }
 
@@ -112,7 +119,11 @@ impl Node {
         // HTTP comes first, so that a long recovery is not taken for a hang, and so that every metric is recorded.
         let (phase, observed) = watch::channel(Phase::Recovering);
         if let Some(listener) = http {
-            http::serve(runtime, listener, Observer { phase: observed, audience: settings.security.audience() });
+            http::serve(
+                runtime,
+                listener,
+                Observer { phase: observed, audience: settings.security.audience(), origins: settings.http_origins },
+            );
         }
         let logins = Logins::start(runtime, settings.security.logins).await?;
         let identity = Identity::open(runtime).await?;
@@ -129,8 +140,9 @@ impl Node {
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let delivery = Delivery::start(runtime, &peers, &cluster, broker.clone());
         let authenticator = Authenticator::start(runtime, &cluster, policy, logins);
-        let Broker { topics, reads, writes } = broker;
-        let backend = Backend { runtime: runtime.clone(), cluster, topics, reads, writes, delivery };
+        let mirrors = Mirrors::serve(runtime, &peers, &cluster, broker.clone(), &delivery);
+        let Broker { topics, reads, writes, usage } = broker;
+        let backend = Backend { runtime: runtime.clone(), cluster, topics, reads, writes, delivery, usage, mirrors };
         let acceptors = ["gRPC", "Kafka"].map(|protocol| Acceptor::new(runtime, protocol, settings.max_connections));
         grpc::serve(backend.clone(), authenticator.clone(), &acceptors[0], grpc);
         kafka::serve(backend.clone(), authenticator.clone(), settings.kafka_groups, &acceptors[1], kafka);

@@ -64,7 +64,8 @@ pub fn keyless_refusal(topic: &str) -> Error {
     invalid(format!("topic {topic} is compacted, and a record has no key; give each one a key"))
 }
 
-fn is_dead_letter_name(name: &str) -> bool {
+/// Whether [`dead_letter_name`] gives this name to some topic.
+pub fn is_dead_letter_name(name: &str) -> bool {
     let hash = name.get(DEAD_LETTER_STEM_LEN..).and_then(|rest| rest.strip_prefix(DEAD_LETTER)?.strip_prefix('-'));
     name.ends_with(DEAD_LETTER) || hash.is_some_and(|hash| hash.len() == 32)
 }

@@ -111,6 +111,16 @@ pub enum Sabotage {
     ReleaseNeededTable,
     /// A request that the object store has failed counts as carried out (S4).
     IgnoreFailedDeletion,
+    /// A mirror copies the records of aborted transactions (M1).
+    MirrorAborted,
+    /// A mirror goes on at its source's start, although that lies past its own end (M2).
+    MirrorSkipsExpired,
+    /// A mirror goes on without comparing its last record with its source's (M2).
+    MirrorTrustsSource,
+    /// A mirror is promoted before it has reached its source's end (M3).
+    PromoteBehind,
+    /// A promotion does not take the groups' positions once more (M3).
+    PromoteWithOldPositions,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

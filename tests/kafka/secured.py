@@ -75,9 +75,10 @@ def new_user(*grants):
     return user, password
 
 
-def get(login, path):
-    """The status and the body."""
-    request = urllib.request.Request(f"https://{os.environ['RANGELOG_HTTP']}{path}", headers=dict(authorization(login)))
+def get(login, path, body=None):
+    """The status and the body. With a body, the request is a POST."""
+    address = f"https://{os.environ['RANGELOG_HTTP']}{path}"
+    request = urllib.request.Request(address, body and body.encode(), dict(authorization(login)))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls()))
     try:
         with opener.open(request, timeout=60) as answer:

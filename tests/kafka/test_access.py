@@ -3,6 +3,7 @@
 A row gives what the operation needs and how to try it. An operation that has no row fails the first test.
 """
 
+import os
 import re
 import uuid
 from types import SimpleNamespace
@@ -67,14 +68,30 @@ def request(version, fields=lambda _: {}, *, shows=None, fails=0, first=lambda n
     return attempt
 
 
-def page(query=lambda _: "", *, shows=None):
+def page(query=lambda _: "", *, shows=None, body=lambda _: None, fails=200):
     def attempt(path, login, it):
-        status, body = secured.get(login, f"{path}?{query(it)}")
-        if status == 200 and shows and getattr(it, shows) not in body:
+        status, text = secured.get(login, f"{path.replace('{topic}', it.topic)}?{query(it)}", body(it))
+        if status == 200 and shows and getattr(it, shows) not in text:
             return REFUSED
-        return {200: DONE, 401: NO_LOGIN, 403: REFUSED}.get(status, body)
+        return {fails: DONE, 401: NO_LOGIN, 403: REFUSED}.get(status, text)
 
     return attempt
+
+
+def mirror(it):
+    return {"name": it.missing}
+
+
+def start_mirror(it):
+    """Its source is the node itself, which is not spoken to in the clear."""
+    return mirror(it) | {"addresses": [os.environ["RANGELOG_KAFKA"]]}
+
+
+def dead_letter(it):
+    origin = {"queue": "q", "topic": it.elastic, "range": 0, "offset": 0, "timestamp": 0, "attempts": 1}
+    headers = [{"name": f"rangelog.{name}", "value": str(value).encode()} for name, value in origin.items()]
+    call(ADMINISTRATOR, "Produce", topic=it.topic, records=[{"value": b"v", "headers": headers}])
+    return f"topic={it.topic}&range=0&offset=2"
 
 
 def topic(**more):
@@ -266,6 +283,15 @@ GRPC = {
     "RevokeGrants": (ADMINISTRATORS, rpc(grants, fails="CONFLICT")),
     "AlterQuota": (ADMINISTRATORS, rpc(quota)),
     "ListQuotas": (ADMINISTRATORS, rpc(after_quota({}), shows="user")),
+    "SaveUsers": (ADMINISTRATORS, rpc()),
+    "RestoreUser": (ADMINISTRATORS, rpc(lambda it: {"user": it.missing})),
+    "GetSizes": ("describe topic", rpc(topic())),
+    "GetSizes of all": ("describe topic", rpc(shows="topic")),
+    "StartMirror": (ADMINISTRATORS, rpc(start_mirror, fails="CONFLICT")),
+    "ListMirrors": (ADMINISTRATORS, rpc()),
+    "DescribeMirror": (ADMINISTRATORS, rpc(mirror, fails="CONFLICT")),
+    "PromoteMirror": (ADMINISTRATORS, rpc(mirror, fails="CONFLICT")),
+    "StopMirror": (ADMINISTRATORS, rpc(mirror, fails="CONFLICT")),
 }
 
 KAFKA = {
@@ -454,7 +480,9 @@ KAFKA |= {
     for name, it in unsupported.REQUESTS.items()
 }
 
-ASSETS = "icon.svg style.css app.js parts.js patch.js plot.js overview.js topics.js groups.js records.js".split()
+ASSETS = [
+    path.name for path in (SOURCE / "frontends/src/http/console").iterdir() if path.stem not in ("mod", "index")
+]
 HTTP = {f"/assets/{file}": (USER, page()) for file in ASSETS} | {
     "/healthz": (ANYONE, page()),
     "/readyz": (ANYONE, page()),
@@ -468,6 +496,19 @@ HTTP = {f"/assets/{file}": (USER, page()) for file in ASSETS} | {
     "/api/records": ("read topic", page(lambda it: f"topic={it.topic}")),
     "/api/groups": ("describe group, describe topic", page(lambda it: f"filter={it.group}", shows="topic")),
     "/api/group": ("describe group, describe topic", page(lambda it: f"group={it.group}", shows="topic")),
+    "/api/record": ("read topic", page(lambda it: f"topic={it.topic}&range=0&offset=0")),
+    "/api/search": ("read topic", page(lambda it: f"topic={it.topic}&text=v")),
+    "/api/transactions": ("describe transactor", page(lambda it: f"filter={it.transactor}", shows="transactor")),
+    "/api/mirrors": (ADMINISTRATORS, page()),
+    "/api/topics/{topic}/records": ("read topic", page()),
+    "/api/topics/{topic}/records by POST": ("write topic", page(body=lambda _: '{"value":"v"}')),
+    "/api/topic/create": ("admin missing", page(body=lambda it: f"topic={it.missing}")),
+    "/api/topic/alter": ("admin topic", page(body=lambda it: f"topic={it.topic}&ranges=2")),
+    "/api/topic/delete": ("admin topic", page(body=lambda it: f"topic={it.topic}")),
+    "/api/group/reset": ("write group, read topic", page(body=lambda it: f"group={it.group}&topic={it.topic}&to=0")),
+    "/api/group/delete": ("admin group", page(body=lambda it: f"group={it.group}")),
+    "/api/letter/resend": ("read topic, write elastic", page(body=dead_letter)),
+    "/api/transaction/abort": ("write transactor", page(body=lambda it: f"id={it.transactor}", fails=409)),
 }
 
 

@@ -18,6 +18,7 @@ const EXACTLY_ONCE: &[&str] = &["test_exactly_once.py"];
 const TRANSACTIONS: &[&str] = &["test_tools_transactions.py", "test_transaction_requests.py", "test_transactions.py"];
 const CONSUMER_GROUPS: &[&str] = &["test_consumer_group_requests.py", "test_consumer_groups.py"];
 const SHARE_GROUPS: &[&str] = &["test_share_groups.py", "test_share_requests.py"];
+const MIRRORS: &[&str] = &["test_mirror.py"];
 const TOOLS: &[&str] = &[
     "test_differential.py",
     "test_tools_cluster.py",
@@ -89,13 +90,18 @@ fn kafkas_tools_work_and_replies_match_a_real_kafkas() {
 }
 
 #[test]
+fn applications_move_in_from_a_real_kafka() {
+    assert_passes(MIRRORS);
+}
+
+#[test]
 fn logins_permissions_and_quotas_hold() {
     assert_passes(ACCESS);
 }
 
 #[test]
 fn all_other_cases_pass() {
-    let groups = [CONSUMER_GROUPS, SHARE_GROUPS].concat();
+    let groups = [CONSUMER_GROUPS, SHARE_GROUPS, MIRRORS].concat();
     let others = [SOAK, CLIENTS, ELASTIC, COMPACTION, TRANSACTIONS, EXACTLY_ONCE, &groups, TOOLS, ACCESS].concat();
     assert_passes(&Vec::from_iter(others.iter().map(|file| format!("--ignore={file}"))));
 }

@@ -1,14 +1,16 @@
 //! Rangelog as its users run it: real processes, disks, sockets, signals and containers.
 
+mod answers;
 mod api;
 mod chaos;
 mod commands;
 mod compaction;
+mod console;
 mod containers;
-mod dashboard;
 mod failures;
 mod groups;
 mod harness;
+mod http;
 mod inspect;
 mod kafka;
 mod manual;

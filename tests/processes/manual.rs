@@ -40,7 +40,7 @@ fn the_quick_start_and_the_tour_work_word_for_word_from_a_release_archive() {
     let tour = page("docs/getting-started.md");
     let start = readme.lines().find(|line| line.starts_with("rangelog dev")).unwrap();
     let mut dev = Process::spawn(&mut shell(&format!("exec {start}")));
-    assert!(dev.wait_for_line("The dashboard is at").ends_with(&format!("http://{}/", ports.nodes[0].1)));
+    assert!(dev.wait_for_line("The console is at").ends_with(&format!("http://{}/", ports.nodes[0].1)));
     assert!(http_get(&ports.nodes[0].1.to_string(), "/").unwrap().1.contains("<title>Rangelog"));
 
     let run = |page| String::from_iter(sessions(page).map(|block| Process::run(&mut shell(block), "").success()));

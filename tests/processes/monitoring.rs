@@ -30,11 +30,17 @@ fn scrape() -> String {
     cluster.cli().feed("produce orders", "one\ntwo\n").success();
     cluster.cli().run("consume orders --count 1 --group a\"b\\").success();
     crate::transactions::leave_open(&cluster.cli(), "stuck", "bills");
+    let source = Cluster::start(1);
+    cluster.cli().run(&format!("mirror start old --from {}", source.kafka())).success();
     for (name, least) in [
         ("rangelog_produce_seconds_count", 1.0),
         ("rangelog_produced_records_total", 2.0),
         ("rangelog_fetched_bytes_total", 6.0),
         ("rangelog_group_lag", 1.0),
+        ("rangelog_group_lag_seconds", 0.0),
+        ("rangelog_topic_bytes", 6.0),
+        ("rangelog_disk_used_bytes", 6.0),
+        ("rangelog_mirror_problems", 0.0),
         ("rangelog_ready", 1.0),
     ] {
         eventually(name, || cluster.metric(1, name).filter(|&value| value >= least).ok_or_else(String::new));
@@ -45,7 +51,7 @@ fn scrape() -> String {
 #[test]
 fn the_code_the_manual_the_alerts_and_grafana_agree_on_which_metrics_exist() {
     let scraped = scrape();
-    let crates = ["access", "broker", "cluster", "delivery", "frontends", "node", "replication", "runtime"];
+    let crates = ["access", "broker", "cluster", "delivery", "frontends", "mirror", "node", "replication", "runtime"];
     let recorded = names(&crates.map(|name| code(&Path::new(SOURCE).join(name).join("src"))).concat(), "(\"");
     let series = names(&scraped, "\n");
     let metrics = names(&scraped, "# TYPE ");

@@ -107,7 +107,7 @@ fn reset(sim: &mut Simulation, reset: GroupReset) {
 fn lag(sim: &mut Simulation, group: &'static str) -> u64 {
     let described = sim.ask(|client| async move { client.describe_group(group).await }).unwrap();
     let lag = described.ranges.iter().map(|range| range.lag.unwrap()).sum();
-    let lags = sim.on(1, |backend| async move { backend.delivery.lags().await });
+    let lags = sim.on(1, |backend| async move { backend.delivery.lags(usize::MAX, |_, _| true).await });
     assert_eq!(lags.iter().find(|it| it.group == group).unwrap().records, lag);
     lag
 }

@@ -15,6 +15,7 @@ mod groups;
 mod horizon;
 mod idle_groups;
 mod membership;
+mod mirrors;
 mod old_copies;
 mod ordering;
 mod partitions;

@@ -25,6 +25,7 @@ impl WritePath {
     /// Appends batches to a range at the offsets that they name. All share one sequence number, and the next call may
     /// use any higher one.
     pub async fn restore(self: &Arc<Self>, topic: &Topic, number: u32, content: Content) -> Result<()> {
+        self.cluster.check_writable(topic).await?;
         let range = range_id(topic, number)?;
         let refusal = match content.is_labelled() {
             true => "it is not an active range that holds whole partitions of an elastic topic",

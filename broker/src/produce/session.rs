@@ -101,6 +101,7 @@ impl Session {
         to: Addressee,
         batch: Batch,
     ) -> Result<impl Future<Output = Result<Appended>> + use<>> {
+        self.writes.cluster.check_writable(topic).await?;
         check_size(topic, &batch)?;
         // The batches of Kafka's clients have been held to the topic's rules already.
         if topic.settings.batch_rules.needs_keys && !matches!(to, Addressee::Partition(_)) {

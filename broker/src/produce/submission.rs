@@ -266,11 +266,8 @@ impl Submission {
         if let Some(refusal) = self.writes.cluster.cut_off_from(&active.replicas) {
             return Err(refusal);
         }
-        let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
-        let is_full = active.replicas.iter().filter(has_room).count() < majority(active.replicas.len());
-        if is_full && !self.content.head().is_marker() {
-            let why = "its replicas' disks are nearly full; free some space, or add a node";
-            return Err(ErrorKind::DiskFull.error(why));
+        if !self.content.head().is_marker() {
+            check_disks(metadata, active)?;
         }
         Ok(active)
     }
@@ -337,6 +334,14 @@ impl Drop for Submission {
     fn drop(&mut self) {
         self.send_queue.update(|send_queue| send_queue.leave(self.ticket, self.maybe_stored));
     }
+}
+
+pub(super) fn check_disks(metadata: &Metadata, active: &ActiveSegment) -> Result<()> {
+    let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
+    if active.replicas.iter().filter(has_room).count() < majority(active.replicas.len()) {
+        return Err(ErrorKind::DiskFull.error("its replicas' disks are nearly full; free some space, or add a node"));
+    }
+    Ok(())
 }
 
 fn route_to(active: &ActiveSegment) -> Route {

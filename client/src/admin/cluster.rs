@@ -65,6 +65,8 @@ pub struct NodeStatus {
     pub outgoing_bytes: u64,
     /// Its free disk, if the answering node can tell.
     pub free_bytes: Option<u64>,
+    /// The size of all its copies, sealed and active, if the answering node can tell.
+    pub used_bytes: Option<u64>,
 }
 
 impl NodeStatus {
@@ -85,6 +87,7 @@ impl NodeStatus {
             incoming_bytes: node.incoming_bytes,
             outgoing_bytes: node.outgoing_bytes,
             free_bytes: node.free_bytes,
+            used_bytes: node.used_bytes,
         }
     }
 }

@@ -5,6 +5,7 @@ mod restore;
 mod topics;
 
 use std::{
+    collections::BTreeMap,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
@@ -40,6 +41,13 @@ impl Client {
     pub async fn list_topics(&self) -> Result<Vec<Topic>> {
         let response = self.query(attempt!(admin.list_topics(api::ListTopicsRequest {}))).await?;
         Ok(response.topics.into_iter().map(Topic::from_api).collect())
+    }
+
+    /// The room that one topic takes, or each topic, by name.
+    pub async fn topic_sizes(&self, topic: Option<&str>) -> Result<BTreeMap<String, TopicSize>> {
+        let request = api::GetSizesRequest { topic: topic.map(str::to_owned) };
+        let size = |api::TopicSize { topic, bytes, node_bytes }| (topic, TopicSize { bytes, node_bytes });
+        Ok(self.query(attempt!(admin.get_sizes(request))).await?.topics.into_iter().map(size).collect())
     }
 
     /// A topic with its ranges and their segments.

@@ -64,12 +64,25 @@ pub struct Topic {
     pub replicas: u32,
     /// Every setting, defaults included.
     pub settings: BTreeMap<String, String>,
+    /// The mirror that writes it. It takes no other records until that is promoted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<String>,
 }
 
 impl Topic {
-    pub(super) fn from_api(api::Topic { name, ranges, replicas, settings, elastic }: api::Topic) -> Self {
-        Self { name, elastic, ranges, replicas, settings }
+    pub(super) fn from_api(api::Topic { name, ranges, replicas, settings, elastic, mirror }: api::Topic) -> Self {
+        Self { name, elastic, ranges, replicas, settings, mirror }
     }
+}
+
+/// The room that a topic takes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TopicSize {
+    /// The size of one copy of it, with what only the object store has. It is missing if a primary has not answered.
+    pub bytes: Option<u64>,
+    /// What each node that has answered holds of it, by the node's id.
+    pub node_bytes: BTreeMap<u32, u64>,
 }
 
 /// A topic with the state of its ranges.
@@ -84,15 +97,18 @@ pub struct TopicDescription {
     pub replicas: u32,
     /// Every setting, defaults included.
     pub settings: BTreeMap<String, String>,
+    /// The mirror that writes it. It takes no other records until that is promoted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<String>,
     /// By number.
     pub ranges: Vec<RangeDescription>,
 }
 
 impl TopicDescription {
     pub(super) fn from_api(response: api::DescribeTopicResponse) -> Self {
-        let api::Topic { name, replicas, settings, elastic, ranges: _ } = response.topic.unwrap_or_default();
+        let api::Topic { name, replicas, settings, elastic, mirror, ranges: _ } = response.topic.unwrap_or_default();
         let ranges = response.ranges.into_iter().map(RangeDescription::from_api).collect();
-        Self { name, elastic, replicas, settings, ranges }
+        Self { name, elastic, replicas, settings, mirror, ranges }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod assign;
 mod cleaning;
+mod mirrors;
 mod partitions;
 mod reshape;
 mod tier;
@@ -282,6 +283,16 @@ impl Cluster {
     /// A member's free disk, if this node is in touch with it.
     pub fn free_bytes_of(&self, member: NodeId) -> Option<u64> {
         self.context.free_bytes_of(member)
+    }
+
+    /// Says how large this node's copies are.
+    pub fn note_used_bytes(&self, used_bytes: u64) {
+        *self.context.used_bytes.lock() = Some(used_bytes);
+    }
+
+    /// The size of a member's copies, if this node is in touch with it.
+    pub fn used_bytes_of(&self, member: NodeId) -> Option<u64> {
+        self.context.used_bytes_of(member)
     }
 
     /// What is amiss, as of [`Cluster::metadata`]. It costs what has changed since it was last asked for.

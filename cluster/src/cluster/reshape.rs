@@ -38,7 +38,9 @@ impl Cluster {
             return Err(ErrorKind::InvalidArgument.error("a range's end must be below 2^62"));
         }
         let mut changes = self.subscribe();
-        self.refresh().await?.require_level(FormatLevel::TWO, "leaving a gap in a range's offsets")?;
+        let fresh = self.refresh().await?;
+        fresh.require_level(FormatLevel::TWO, "leaving a gap in a range's offsets")?;
+        self.check_writable(fresh.existing(name)?).await?;
         // The command names a segment, so it is proposed again if that segment is sealed first.
         let advanced = async {
             loop {

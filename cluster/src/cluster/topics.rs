@@ -43,6 +43,9 @@ impl Cluster {
         check_name(name)?;
         let alter = change.to_command(name);
         check_settings(&alter.settings)?;
+        if let Some(topic) = self.metadata().topic(name).filter(|_| change.ranges.is_some()) {
+            self.check_writable(topic).await?;
+        }
         self.check_tiering(&change.settings).await?;
         self.propose_once(Kind::AlterTopic(alter)).await?;
         self.changed_topic(name)

@@ -44,6 +44,7 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
     match &command.kind {
         Some(Kind::Range(RangeCommand { change: Some(change), .. })) => level_of_change(change),
         Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_) | Kind::AlterGroup(_)) => FormatLevel::TWO,
+        Some(Kind::Mirror(_)) => FormatLevel::TWO,
         Some(Kind::User(change)) => level_of_user(change),
         Some(Kind::Reassign(_) | Kind::SetThrottles(_) | Kind::AdmitTransactions(_) | Kind::Tier(_)) => {
             FormatLevel::TWO

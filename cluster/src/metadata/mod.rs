@@ -16,6 +16,7 @@ mod level;
 mod loads;
 mod manifest;
 mod members;
+mod mirrors;
 mod model;
 mod numbering;
 mod partition_log;
@@ -49,6 +50,7 @@ pub use cleaning::{Cleaning, Purge, Tombstones};
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub use internal::InternalTopic;
 pub use loads::Load;
+pub use mirrors::{Mirror, MirrorTopic};
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Assignment, Member, Range, Topic};
 pub use numbering::Ranges;
@@ -110,6 +112,7 @@ pub struct Metadata {
     partition_floors: OrdMap<TopicId, PartitionOffsets>,
     passes: OrdMap<TopicId, u64>,
     objects: tier::Objects,
+    mirrors: OrdMap<Arc<str>, Arc<Mirror>>,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
@@ -292,6 +295,7 @@ impl Metadata {
             Kind::AddQueueHome(home) => self.add_queue_home(home),
             Kind::AlterGroup(change) => self.alter_group(change)?,
             Kind::Tier(change) => self.change_tier(change)?,
+            Kind::Mirror(change) => self.change_mirror(change)?,
             Kind::AlterQuota(change) => self.quotas.alter(&change.try_into()?)?,
         }
         self.fit_internal_topics();

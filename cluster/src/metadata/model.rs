@@ -79,6 +79,8 @@ pub struct Topic {
     /// Set before a transaction first writes to it. Until then its stable offsets are its commit points, and nobody has
     /// to read a producer table to know that.
     pub has_transactions: bool,
+    /// The mirror that writes it. Nobody else may (M1).
+    pub mirror: Option<Arc<str>>,
 }
 
 impl Topic {

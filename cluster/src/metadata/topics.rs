@@ -120,7 +120,8 @@ impl Metadata {
         let ranges = Ranges::default();
         let lineage = create.elastic.then(|| Arc::new(Lineage::new(create.ranges)));
         let replicas = growth.replicas;
-        let topic = Topic { id, name, replicas, ranges, lineage, settings, overrides, has_transactions: false };
+        let topic =
+            Topic { id, name, replicas, ranges, lineage, settings, overrides, has_transactions: false, mirror: None };
         self.store_topic(topic, &create.placements, &create.starts);
         for range in self.topics[&id].clone().ranges.ids() {
             self.label_first_segment(range, &PartitionOffsets::default());
@@ -160,6 +161,7 @@ impl Metadata {
         self.topics.remove(&topic.id);
         self.replica_counts.count(&topic, -1);
         self.forget_queue_homes(topic.id);
+        self.forget_mirrored(topic.id);
         self.partition_floors.remove(&topic.id);
         self.passes.remove(&topic.id);
         for id in topic.ranges.ids() {

@@ -10,7 +10,8 @@ mod tests;
 use rangelog_peer::{
     NodeId, RangeId, SegmentId,
     messages::control::{
-        Command, Fate, Placement, RangeCommand, Seal, TierCommand, command::Kind, range_command::Change, tier_command,
+        AdoptTopic, Command, Fate, FollowTopic, MirrorCommand, Placement, RangeCommand, Seal, TierCommand,
+        command::Kind, mirror_command, range_command::Change, tier_command,
     },
 };
 use rangelog_protocol::NodeLabel;
@@ -20,8 +21,20 @@ use crate::{Load, Member, Metadata, Range, metadata::from_ids};
 /// Fills in the placements that a command leaves to the leader. A command that will be refused is left as it is.
 pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) {
     let (growth, assignments, placements) = match &mut command.kind {
-        Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &create.assignments, &mut create.placements),
-        Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &alter.assignments, &mut alter.placements),
+        Some(
+            Kind::CreateTopic(create)
+            | Kind::Mirror(MirrorCommand {
+                change: Some(mirror_command::Change::Adopt(AdoptTopic { create: Some(create), .. })),
+                ..
+            }),
+        ) => (metadata.check_create(create), &create.assignments, &mut create.placements),
+        Some(
+            Kind::AlterTopic(alter)
+            | Kind::Mirror(MirrorCommand {
+                change: Some(mirror_command::Change::Follow(FollowTopic { alter: Some(alter), .. })),
+                ..
+            }),
+        ) => (metadata.check_alter(alter), &alter.assignments, &mut alter.placements),
         Some(Kind::Tier(TierCommand { change: Some(tier_command::Change::Restore(restore)) })) => {
             (metadata.check_restore(restore), &Vec::new(), &mut restore.placements)
         }

@@ -6,7 +6,7 @@ use rangelog_peer::messages::{
 };
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 
-use super::ranking::rank;
+use super::{copies::copy, history, ranking::rank};
 use crate::{
     Delivery, GroupKind, MemberInfo,
     coordinator::{Context, Kind},
@@ -21,6 +21,8 @@ pub(crate) fn serve(delivery: &Delivery) {
     delivery.handle(delete);
     delivery.handle(reset);
     delivery.handle(rank);
+    delivery.handle(copy);
+    delivery.handle(history::answer);
 }
 
 async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGroupsReply> {

@@ -4,7 +4,7 @@
 //! have in it past those offsets, so the lags add up to what Kafka's own tools show, unless there are gaps: those tools
 //! count offsets.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use rangelog_cluster::{Holding, Metadata, PartitionLog, Range, SealedSegment, Topic};
@@ -18,6 +18,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
+use super::ages::Unread;
 use crate::{
     Delivery, GroupKind,
     partitions::{inherited_positions, partition_of, position_number},
@@ -37,6 +38,8 @@ pub struct Lag {
     pub topic: String,
     /// The sum over its ranges.
     pub records: u64,
+    /// The age of the oldest of those records, if that is known.
+    pub time: Option<Duration>,
 }
 
 /// A group's positions in one topic, by the numbers that it keeps them under.
@@ -49,6 +52,12 @@ pub(super) enum Estimate {
     ByPartition(Positions),
 }
 
+/// A group's positions in one topic, and how it reads from them.
+pub(super) enum Standing {
+    ByRange(Positions),
+    ByPartition(Positions),
+}
+
 /// Where a group stands in one partition, and where that ends.
 #[derive(Clone, Copy)]
 struct InPartition<'a> {
@@ -58,15 +67,68 @@ struct InPartition<'a> {
 }
 
 impl Delivery {
-    /// The lag of the groups that this node coordinates, by its horizons. It may be a little low.
-    pub async fn lags(&self) -> Vec<Lag> {
+    /// The `count` largest lags of the groups that this node coordinates, among the groups and topics that `is_wanted`.
+    /// They are by its horizons, and may be a little low.
+    pub async fn lags(&self, count: usize, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<Lag> {
+        let largest = self.largest_lags(count, is_wanted).await;
+        let metadata = self.0.cluster.metadata();
+        let unread = Vec::from_iter(largest.iter().map(|(lag, standing)| self.unread_of(&metadata, lag, standing)));
+        let mut ages = self.ages(unread.concat()).await.into_iter();
+        let dated = |((lag, _), unread): ((Lag, _), Vec<_>)| {
+            let ages: Option<Vec<_>> = Vec::from_iter(ages.by_ref().take(unread.len())).into_iter().collect();
+            Lag { time: ages.map(|ages| ages.into_iter().max().unwrap_or_default()), ..lag }
+        };
+        largest.into_iter().zip(unread).map(dated).collect()
+    }
+
+    /// As [`Delivery::lags`], without their times.
+    pub(super) async fn largest_lags(
+        &self,
+        count: usize,
+        is_wanted: impl Fn(&str, &str) -> bool,
+    ) -> Vec<(Lag, Standing)> {
         let metadata = self.0.cluster.metadata();
         let mut estimates = Vec::new();
         self.0.coordinator.scan_unsynced(|group, table| {
-            estimates.extend(self.estimates(&metadata, table).map(|(topic, it)| (group.to_owned(), topic.clone(), it)));
+            for (topic, estimate) in self.estimates(&metadata, table).filter(|(topic, _)| is_wanted(group, &topic.name))
+            {
+                let standing = match &estimate {
+                    Estimate::Records(0) => Standing::ByRange(Positions::new()),
+                    Estimate::Records(_) => Standing::ByRange(positions_of(table, topic).collect()),
+                    Estimate::ByPartition(positions) => Standing::ByPartition(positions.clone()),
+                };
+                estimates.push(((group.to_owned(), standing), topic.clone(), estimate));
+            }
         });
-        let lags = self.settle_estimates(&metadata, estimates).await.into_iter();
-        lags.map(|(group, topic, records)| Lag { group, topic: topic.name.clone(), records }).collect()
+        let mut lags = self.settle_estimates(&metadata, estimates).await;
+        lags.sort_by_key(|&(.., records)| Reverse(records));
+        let lags = lags.into_iter().take(count);
+        lags.map(|((group, standing), topic, records)| {
+            (Lag { group, topic: topic.name.clone(), records, time: None }, standing)
+        })
+        .collect()
+    }
+
+    /// Where a group's unread records begin, in each range that has any.
+    fn unread_of(&self, metadata: &Metadata, of: &Lag, standing: &Standing) -> Vec<Unread> {
+        let Some(topic) = metadata.topic(&of.topic).filter(|_| of.records > 0) else { return Vec::new() };
+        let end = |id| self.0.reads.horizons.get(id).unwrap_or_default().commit;
+        match standing {
+            Standing::ByRange(positions) => {
+                let ranges = topic.ranges.iter().map(|(number, id)| (number, id, positions.get(&number).copied()));
+                let behind = ranges.filter(|&(_, id, position)| lag(metadata, id, position, end(id)) > 0);
+                behind.map(|(number, _, position)| (topic.clone(), number, position.unwrap_or_default())).collect()
+            }
+            Standing::ByPartition(positions) => {
+                let lags = self.lags_by_partition(metadata, topic, positions, &PartitionOffsets::default());
+                let behind = lags.into_iter().filter(|&(_, lag)| lag > 0);
+                behind
+                    .map(|(number, lag)| {
+                        (topic.clone(), number, Offset(end(topic.ranges[number]).0.saturating_sub(lag)))
+                    })
+                    .collect()
+            }
+        }
     }
 
     /// One group's lag in each of its topics, by this node's horizons.
@@ -78,7 +140,7 @@ impl Delivery {
         let horizons = &self.0.reads.horizons;
         table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
             let position = |number| table.position(topic.id, number);
-            let positions = || table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
+            let positions = || positions_of(table, topic);
             if is_read_by_partition(topic, GroupKind::of(table), positions().map(|(number, _)| number)) {
                 return (topic, Estimate::ByPartition(positions().collect()));
             }
@@ -145,6 +207,10 @@ impl Delivery {
         };
         topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect()
     }
+}
+
+fn positions_of(table: &Table, topic: &Topic) -> impl Iterator<Item = (u32, Offset)> {
+    table.positions_from(topic.id, 0).filter_map(|number| Some((number, table.position(topic.id, number)?)))
 }
 
 /// Whether the topic is elastic, and Kafka's clients read it for a group that has positions under these numbers.

@@ -1,6 +1,9 @@
 //! What an operator does to groups of any kind: list, describe, reset and delete them, and watch their lag.
 
+mod ages;
 mod answers;
+mod copies;
+mod history;
 mod lag;
 mod positions;
 mod ranking;
@@ -8,10 +11,15 @@ mod ranking;
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
+pub(crate) use ages::Timestamps;
 pub(crate) use answers::serve;
+pub use copies::COPIED_EPOCH;
 use futures::future::{join_all, try_join_all};
+pub use history::LagHistory;
+pub(crate) use history::NotedLags;
 pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_broker::Log;
@@ -65,6 +73,8 @@ pub struct GroupRange {
     pub end: Option<Offset>,
     /// The records between the position, or else the range's start, and its end.
     pub lag: Option<u64>,
+    /// The age of the oldest of those records, if [`Delivery::date_lags`] has found it.
+    pub lag_time: Option<Duration>,
     /// The member that holds it, as an index into the group's members.
     pub holder: Option<usize>,
 }
@@ -166,7 +176,7 @@ impl Delivery {
             let committed = positions.get(&range).copied();
             let end = end.ok();
             let lag = end.map(|end| lag(metadata, id, committed, end));
-            GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder: None }
+            GroupRange { topic: topic.name.clone(), range, committed, end, lag, lag_time: None, holder: None }
         });
         let mut ranges = Vec::from_iter(ranges);
         if is_read_by_partition(topic, Some(kind), positions.keys().copied()) {

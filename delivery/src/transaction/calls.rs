@@ -80,6 +80,10 @@ impl Delivery {
 
     /// The open transaction, once these partitions are durably part of it (T1).
     pub async fn enlist_partitions(&self, by: Producing<'_>, partitions: &[(&Topic, u32)]) -> Result<Transaction> {
+        // A marker would take one of a mirror's offsets.
+        for (topic, _) in partitions {
+            self.0.cluster.check_writable(topic).await?;
+        }
         let mut unadmitted = BTreeSet::new();
         let partitions = Vec::from_iter(partitions.iter().map(|&(topic, partition)| {
             unadmitted.extend((!topic.has_transactions).then_some(topic.id));

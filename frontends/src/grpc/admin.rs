@@ -19,15 +19,15 @@ impl Admin for Frontend {
     async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
         let (who, api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic, starts }) =
             opened(request);
-        let ranges = ranges.or((!elastic).then_some(self.topics.default_ranges));
+        let ranges = ranges.or((!elastic).then_some(self.backend.topics.default_ranges));
         let spec = NewTopic { name, ranges, replicas, settings, elastic, starts, assignments: Vec::new() };
-        let topic = shared::create_topic(&self.cluster, &who, spec).await?;
+        let topic = shared::create_topic(&self.backend.cluster, &who, spec).await?;
         Ok(Response::new(definition(&who, &topic)))
     }
 
     async fn list_topics(&self, request: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
         let who = opened(request).0;
-        let metadata = self.cluster.refresh().await?;
+        let metadata = self.backend.cluster.refresh().await?;
         let seen = metadata.topics().filter(|topic| who.sees_topic(&topic.name));
         let mut topics = Vec::from_iter(seen.map(|topic| definition(&who, topic)));
         topics.sort_by(|a, b| a.name.cmp(&b.name));
@@ -40,17 +40,18 @@ impl Admin for Frontend {
         // An export is made from this answer, and must not lose the settings unnoticed.
         who.check(Need::Topic(Permission::DescribeConfigs, &request.topic)).await?;
         // The call goes on without a leader too, which is when an operator most needs it.
-        self.catch_up().await;
-        let topic = self.topics.get(&request.topic).await?;
-        let watermarks = self.reads.watermarks(&topic, &selected_ranges(&topic, None)?).await;
-        let metadata = self.cluster.metadata();
+        self.backend.catch_up().await;
+        let topic = self.backend.topics.get(&request.topic).await?;
+        let watermarks = self.backend.reads.watermarks(&topic, &selected_ranges(&topic, None)?).await;
+        let metadata = self.backend.cluster.metadata();
         let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
         let mut watermarks = BTreeMap::from_iter(topic.ranges.numbers().zip(watermarks));
         let topic = metadata.topic_by_id(topic.id).ok_or_else(deleted)?;
         let ranges = || topic.ranges.ids().filter_map(|id| metadata.range(id));
         let is_held = |range: &&Arc<Range>| matches!(watermarks.get(&range.number), Some(Ok(it)) if !it.is_settled);
         let held = Vec::from_iter(ranges().filter(is_held).cloned());
-        let mut oldest = shared::oldest_transactions(&self.reads, &who, &held, self.runtime.now_ms()).await;
+        let mut oldest =
+            shared::oldest_transactions(&self.backend.reads, &who, &held, self.backend.runtime.now_ms()).await;
         let ranges = ranges().filter_map(|range| {
             // A range that was made meanwhile had no records when the call began.
             let watermark = watermarks.remove(&range.number).unwrap_or(Ok(HighWatermark::default()));
@@ -64,10 +65,30 @@ impl Admin for Frontend {
         Ok(Response::new(api::DescribeTopicResponse { ranges: ranges.collect(), topic: Some(definition(&who, topic)) }))
     }
 
+    async fn get_sizes(&self, request: Request<api::GetSizesRequest>) -> Answer<api::GetSizesResponse> {
+        let (who, api::GetSizesRequest { topic: name }) = opened(request);
+        if let Some(name) = &name {
+            who.check(Need::Topic(Permission::Describe, name)).await?;
+        }
+        self.backend.catch_up().await;
+        let metadata = self.backend.cluster.metadata();
+        let topics = match name {
+            Some(name) => vec![self.backend.topics.get(&name).await?],
+            None => metadata.topics().filter(|topic| who.sees_topic(&topic.name)).cloned().collect(),
+        };
+        let sizes = self.backend.usage.sizes(&Vec::from_iter(&topics)).await;
+        let topics = topics.iter().zip(sizes).map(|(topic, size)| api::TopicSize {
+            topic: topic.name.clone(),
+            bytes: size.bytes,
+            node_bytes: size.by_node.into_iter().map(|(node, bytes)| (node.0, bytes)).collect(),
+        });
+        Ok(Response::new(api::GetSizesResponse { topics: topics.collect() }))
+    }
+
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
         let (who, api::AlterTopicRequest { topic, ranges, replicas, settings }) = opened(request);
         let change = TopicChange { ranges, replicas, settings, assignments: Vec::new() };
-        let topic = shared::alter_topic(&self.cluster, &who, &topic, change).await?;
+        let topic = shared::alter_topic(&self.backend.cluster, &who, &topic, change).await?;
         Ok(Response::new(definition(&who, &topic)))
     }
 
@@ -75,7 +96,8 @@ impl Admin for Frontend {
         let (who, api::TopicRange { topic, range }) = opened(request);
         let need = Need::Topic(Permission::Alter, &topic);
         let what = format!("split range {range} of topic {topic:?}");
-        let Succession { parents, children } = who.change(need, what, self.cluster.split(&topic, range)).await?;
+        let Succession { parents, children } =
+            who.change(need, what, self.backend.cluster.split(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
     }
 
@@ -83,14 +105,15 @@ impl Admin for Frontend {
         let (who, api::TopicRange { topic, range }) = opened(request);
         let need = Need::Topic(Permission::Alter, &topic);
         let what = format!("merge range {range} of topic {topic:?}");
-        let Succession { parents, children } = who.change(need, what, self.cluster.merge(&topic, range)).await?;
+        let Succession { parents, children } =
+            who.change(need, what, self.backend.cluster.merge(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
     }
 
     async fn compact_topic(&self, request: Request<api::CompactTopicRequest>) -> Answer<api::CompactTopicResponse> {
         let (who, api::CompactTopicRequest { topic }) = opened(request);
         let need = Need::Topic(Permission::Alter, &topic);
-        let compacting = who.change(need, format!("compact topic {topic:?}"), self.cluster.compact(&topic));
+        let compacting = who.change(need, format!("compact topic {topic:?}"), self.backend.cluster.compact(&topic));
         // The cleaners go on without this call, so it is not worth delaying a shutdown for.
         self.draining.child_token().run_until_cancelled(compacting).await.unwrap_or_else(|| Err(shutting_down()))?;
         Ok(Response::new(api::CompactTopicResponse {}))
@@ -98,7 +121,7 @@ impl Admin for Frontend {
 
     async fn delete_topic(&self, request: Request<api::DeleteTopicRequest>) -> Answer<api::DeleteTopicResponse> {
         let (who, request) = opened(request);
-        shared::delete_topic(&self.cluster, &who, &request.topic).await?;
+        shared::delete_topic(&self.backend.cluster, &who, &request.topic).await?;
         Ok(Response::new(api::DeleteTopicResponse {}))
     }
 
@@ -106,17 +129,17 @@ impl Admin for Frontend {
         let (who, api::AdvanceStartRequest { topic, range, start }) = opened(request);
         // Checked before the topic is looked up, so that the answer does not tell whether it exists.
         who.check(Need::Topic(Permission::Delete, &topic)).await?;
-        self.cluster.refresh().await?;
-        let topic = self.topics.get(&topic).await?;
-        shared::trim(&self.reads, &who, &topic, range, Offset(start)).await?;
-        let start = self.cluster.metadata().start_of(&topic, range).0.max(start);
+        self.backend.cluster.refresh().await?;
+        let topic = self.backend.topics.get(&topic).await?;
+        shared::trim(&self.backend.reads, &who, &topic, range, Offset(start)).await?;
+        let start = self.backend.cluster.metadata().start_of(&topic, range).0.max(start);
         Ok(Response::new(api::AdvanceStartResponse { start }))
     }
 
     async fn advance_end(&self, request: Request<api::AdvanceEndRequest>) -> Answer<api::AdvanceEndResponse> {
         let (who, api::AdvanceEndRequest { topic, range, end }) = opened(request);
         let what = format!("advance the end of range {range} of topic {topic:?} to offset {end}");
-        let advancing = self.cluster.advance_end(&topic, range, Offset(end));
+        let advancing = self.backend.cluster.advance_end(&topic, range, Offset(end));
         // Kafka has no such operation, so no narrow ACL allows it. A denial of Alter still forbids it.
         who.check(Need::Topic(Permission::Alter, &topic)).await?;
         who.change(Need::Topic(Permission::Admin, &topic), what, advancing).await?;
@@ -149,21 +172,23 @@ impl Admin for Frontend {
         let (who, api::UnassignRequest { topic, range }) = opened(request);
         let which = range.map_or("every range".to_owned(), |range| format!("range {range}"));
         let what = format!("unassign {which} of topic {topic:?}");
-        let ranges = who.change(Need::Cluster(Permission::Alter), what, self.cluster.unassign(&topic, range)).await?;
+        let ranges =
+            who.change(Need::Cluster(Permission::Alter), what, self.backend.cluster.unassign(&topic, range)).await?;
         Ok(Response::new(api::UnassignResponse { ranges }))
     }
 
     async fn get_cluster_status(&self, _: Request<api::GetClusterStatusRequest>) -> Answer<api::ClusterStatus> {
-        let is_confirmed = self.catch_up().await;
-        let metadata = self.cluster.metadata();
-        let leader = self.cluster.leader().filter(|_| is_confirmed).and_then(|id| metadata.label_of(id));
-        let mut nodes: Vec<_> = metadata.members().map(|member| node(&self.cluster, &metadata, member)).collect();
+        let is_confirmed = self.backend.catch_up().await;
+        let metadata = self.backend.cluster.metadata();
+        let leader = self.backend.cluster.leader().filter(|_| is_confirmed).and_then(|id| metadata.label_of(id));
+        let mut nodes: Vec<_> =
+            metadata.members().map(|member| node(&self.backend.cluster, &metadata, member)).collect();
         nodes.sort_by_key(|node| node.id);
         Ok(Response::new(api::ClusterStatus {
             cluster_id: cluster_id(&metadata)?.to_string(),
             leader: leader.map(|label| label.0),
             // A view that may be out of date must never say that another node may be restarted.
-            under_replicated: self.cluster.ailments().await.under_replicated.max(leader.is_none().into()),
+            under_replicated: self.backend.cluster.ailments().await.under_replicated.max(leader.is_none().into()),
             format_level: metadata.format_level().0,
             objects_to_delete: metadata.garbage_count() as u64,
             nodes,
@@ -172,7 +197,7 @@ impl Admin for Frontend {
 
     async fn decommission(&self, request: Request<api::DecommissionRequest>) -> Answer<api::DecommissionResponse> {
         let (who, api::DecommissionRequest { node }) = opened(request);
-        let leaving = self.cluster.decommission(NodeLabel(node));
+        let leaving = self.backend.cluster.decommission(NodeLabel(node));
         who.change(Need::Administrator, format!("decommission node {node}"), leaving).await?;
         Ok(Response::new(api::DecommissionResponse {}))
     }
@@ -182,7 +207,7 @@ impl Admin for Frontend {
         let what = format!("recover without nodes {lost_nodes:?} and ranges {ranges:?}, accepting loss: {accept_loss}");
         let lost = lost_nodes.into_iter().map(NodeLabel).collect();
         let ranges = ranges.into_iter().map(|api::TopicRange { topic, range }| (topic, range)).collect();
-        let recovering = self.cluster.recover(Recovery { lost, ranges, accept_loss });
+        let recovering = self.backend.cluster.recover(Recovery { lost, ranges, accept_loss });
         let report = who.change(Need::Administrator, what, recovering).await?;
         Ok(Response::new(api::RecoverResponse {
             survivors: report.survivors.into_iter().map(|label| label.0).collect(),
@@ -196,12 +221,12 @@ impl Admin for Frontend {
         &self,
         request: Request<api::ListRestorableRequest>,
     ) -> Answer<api::ListRestorableResponse> {
-        Ok(Response::new(restore::list(&self.cluster, &opened(request).0).await?))
+        Ok(Response::new(restore::list(&self.backend.cluster, &opened(request).0).await?))
     }
 
     async fn restore_topic(&self, request: Request<api::RestoreTopicRequest>) -> Answer<api::RestoredTopic> {
         let (who, request) = opened(request);
-        let restoring = restore::topic(&self.cluster, &who, request);
+        let restoring = restore::topic(&self.backend.cluster, &who, request);
         let restored = self.draining.child_token().run_until_cancelled(restoring).await;
         Ok(Response::new(restored.unwrap_or_else(|| Err(shutting_down()))?))
     }
@@ -221,6 +246,7 @@ fn definition(who: &Principal, topic: &Topic) -> api::Topic {
         replicas: topic.replicas,
         settings: settings.filter(|_| sees_settings).collect(),
         elastic: topic.lineage.is_some(),
+        mirror: topic.mirror.as_deref().map(str::to_owned),
     }
 }
 
@@ -299,5 +325,6 @@ fn node(cluster: &Cluster, metadata: &Metadata, member: &Member) -> api::Node {
         incoming_bytes: load.incoming_bytes,
         outgoing_bytes: load.outgoing_bytes,
         free_bytes: cluster.free_bytes_of(member.id),
+        used_bytes: cluster.used_bytes_of(member.id),
     }
 }

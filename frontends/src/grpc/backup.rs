@@ -27,8 +27,8 @@ impl Frontend {
         let api::GetPartitionsRequest { topic: name, stable } = request;
         let topic = self.current_topic(who, Permission::Describe, &name).await.and_then(elastic)?;
         let numbers = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
-        let metadata = self.cluster.metadata();
-        let ends = self.reads.visible_partition_ends(topic.id, &numbers, isolation(!stable)).await?;
+        let metadata = self.backend.cluster.metadata();
+        let ends = self.backend.reads.visible_partition_ends(topic.id, &numbers, isolation(!stable)).await?;
         let partitions = ends.iter().map(|(partition, end)| {
             let start = metadata.partition_log(topic.id, partition).map(PartitionLog::floor).unwrap_or_default();
             api::Partition { partition, start: start.0, end: end.0 }
@@ -42,7 +42,7 @@ impl Frontend {
         request: api::GetRunsRequest,
     ) -> Result<api::GetRunsResponse> {
         let topic = self.current_topic(who, Permission::Read, &request.topic).await.and_then(elastic)?;
-        let runs = self.reads.runs(&topic, request.range, Offset(request.offset)).await?.into_iter();
+        let runs = self.backend.reads.runs(&topic, request.range, Offset(request.offset)).await?.into_iter();
         let runs = runs.map(|Run { range_offset, partition, offset, span }| api::Run {
             range_offset: range_offset.0,
             partition,
@@ -64,7 +64,7 @@ impl Frontend {
         if content.batches().any(|batch| batch.sequence() != content.sequence()) {
             return Err(invalid("all the runs of a request must have the same producer and sequence"));
         }
-        self.writes.restore(&topic, request.range, content).await
+        self.backend.writes.restore(&topic, request.range, content).await
     }
 
     async fn content_of(&self, runs: Vec<api::RestoredRun>) -> Result<Content> {
@@ -72,7 +72,7 @@ impl Frontend {
         let mut parts = Vec::with_capacity(count);
         for api::RestoredRun { range_offset, partition, offset, batch } in runs {
             let range_offset = checked(range_offset)?;
-            let batch = self.writes.validate_restored(batch).await?;
+            let batch = self.backend.writes.validate_restored(batch).await?;
             match partition {
                 Some(partition) => {
                     parts.push(Part {
@@ -101,8 +101,8 @@ impl Frontend {
         let ends = ends.collect::<Result<PartitionOffsets>>()?;
         let starts = list.partitions.iter().map(|it| (it.partition, Offset(it.start))).collect();
         let advancing = async {
-            self.cluster.advance_partition_ends(topic.id, &ends).await?;
-            self.reads.advance_partition_starts(topic.id, &starts).await
+            self.backend.cluster.advance_partition_ends(topic.id, &ends).await?;
+            self.backend.reads.advance_partition_starts(topic.id, &starts).await
         };
         let what = format!("advance the starts and ends of the partitions of topic {:?}", topic.name);
         who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
@@ -111,7 +111,7 @@ impl Frontend {
     pub(super) async fn restore_purge(&self, who: &Principal, request: api::AdvancePurgeRequest) -> Result<()> {
         let api::AdvancePurgeRequest { topic, range, purged_to } = request;
         let topic = self.topic_to_restore(who, &topic).await?;
-        let advancing = self.cluster.advance_purge(range_id(&topic, range)?, checked(purged_to)?);
+        let advancing = self.backend.cluster.advance_purge(range_id(&topic, range)?, checked(purged_to)?);
         let what = format!("note tombstones as removed from range {range} of topic {:?} up to {purged_to}", topic.name);
         who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
     }
@@ -120,13 +120,13 @@ impl Frontend {
     async fn topic_to_restore(&self, who: &Principal, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(Permission::Alter, name)).await?;
         let topic = self.current_topic(who, Permission::Admin, name).await?;
-        self.cluster.metadata().require_level(FormatLevel::TWO, "restoring a topic").map(|()| topic)
+        self.backend.cluster.metadata().require_level(FormatLevel::TWO, "restoring a topic").map(|()| topic)
     }
 
     async fn current_topic(&self, who: &Principal, permission: Permission, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(permission, name)).await?;
-        self.catch_up().await;
-        self.topics.get(name).await
+        self.backend.catch_up().await;
+        self.backend.topics.get(name).await
     }
 }
 

@@ -39,16 +39,16 @@ impl Frontend {
         intake: Intake<Answer>,
     ) -> Result<(), Status> {
         let api::ProduceBatchesRequest { topic: name, mut batches } = first;
-        let mut session = Session::new(&self.writes);
+        let mut session = Session::new(&self.backend.writes);
         loop {
             let allowed = who.check_now(Need::Topic(Write, &name));
-            let topic = self.topic_with_range(&name, batches.iter().map(|batch| batch.range).max()).await;
+            let topic = self.backend.topic_with_range(&name, batches.iter().map(|batch| batch.range).max()).await;
             let topic = allowed.clone().and(topic);
             if batches.is_empty() && allowed.is_ok() {
                 intake.reserve(1).await.fill(ready(None));
             }
             for api::RangeBatch { request_id, range, batch, keyless_hash } in batches {
-                let checked = match (&topic, self.writes.validate(batch).await) {
+                let checked = match (&topic, self.backend.writes.validate(batch).await) {
                     (Ok(topic), Ok(batch)) => check_range(&name, range, topic.ranges.made()).map(|_| (topic, batch)),
                     (Err(error), _) => Err(error.clone()),
                     (_, Err(error)) => Err(error),
@@ -75,8 +75,8 @@ impl Frontend {
         topic: String,
         answers: impl Stream<Item = Result<Answer, Status>> + Send + 'static,
     ) -> BoxStream<'static, Result<api::ProduceBatchesResponse, Status>> {
-        let cluster = self.cluster.clone();
-        let mut news = RouteNews { node: self.runtime.label(), cluster, topic, told: None, looked: None };
+        let cluster = self.backend.cluster.clone();
+        let mut news = RouteNews { node: self.backend.runtime.label(), cluster, topic, told: None, looked: None };
         let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
             // Only the last item of the stream can be an error.
             let failure = answers.pop_if(|answer| answer.is_err()).and_then(Result::err);

@@ -1,11 +1,11 @@
 //! The `Groups` service: the calls that manage groups of every kind.
 
 use rangelog_access::Need;
-use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
+use rangelog_delivery::{GroupKind, MemberInfo, Reset, StoredPosition};
 use rangelog_protocol::{
-    Offset, Result,
+    Result,
     access::Permission::{Describe, DescribeConfigs, Read},
-    api::{self, group_position::Place, groups_server::Groups, reset_group_request::To},
+    api::{self, group_position::Place, groups_server::Groups},
 };
 use tonic::{Request, Response};
 
@@ -16,7 +16,8 @@ use crate::shared;
 impl Groups for Frontend {
     async fn list_groups(&self, request: Request<api::ListGroupsRequest>) -> Answer<api::ListGroupsResponse> {
         let who = opened(request).0;
-        let groups = self.delivery.list_groups().await?.into_iter().filter(|group| who.lists_group(&group.name));
+        let groups =
+            self.backend.delivery.list_groups().await?.into_iter().filter(|group| who.lists_group(&group.name));
         let groups = groups.map(|it| api::GroupSummary { group: it.name, kind: kind(it.kind), members: it.members });
         Ok(Response::new(api::ListGroupsResponse { groups: groups.collect() }))
     }
@@ -24,8 +25,9 @@ impl Groups for Frontend {
     async fn describe_group(&self, request: Request<api::DescribeGroupRequest>) -> Answer<api::DescribeGroupResponse> {
         let (who, request) = opened(request);
         who.check(Need::Group(Describe, &request.group)).await?;
-        let mut group = self.delivery.describe_group(&request.group).await?;
+        let mut group = self.backend.delivery.describe_group(&request.group).await?;
         group.ranges.retain(|range| who.sees_topic(&range.topic));
+        self.backend.delivery.date_lags(&mut group).await;
         let member = |MemberInfo { id, host, .. }| api::GroupMember { member: id, host };
         let members = Vec::from_iter(group.members.into_iter().map(member));
         let ranges = Vec::from_iter(group.ranges.into_iter().map(|range| api::GroupRange {
@@ -34,9 +36,10 @@ impl Groups for Frontend {
             committed: range.committed.map(|offset| offset.0),
             end: range.end.map(|offset| offset.0),
             lag: range.lag,
+            lag_ms: range.lag_time.map(|time| time.as_millis() as u64),
             holder: range.holder.map(|index| members[index].clone()),
         }));
-        let settings = self.cluster.metadata().group_settings(&request.group).overrides.clone();
+        let settings = self.backend.cluster.metadata().group_settings(&request.group).overrides.clone();
         let may_see_settings = who.may(Need::Group(DescribeConfigs, &request.group));
         Ok(Response::new(api::DescribeGroupResponse {
             settings: settings.into_iter().filter(|_| may_see_settings).collect(),
@@ -49,13 +52,9 @@ impl Groups for Frontend {
 
     async fn reset_group(&self, request: Request<api::ResetGroupRequest>) -> Answer<api::ResetGroupResponse> {
         let (who, api::ResetGroupRequest { group, topic, range, to, dry_run, create }) = opened(request);
-        who.check(Need::Topic(Read, &topic)).await?;
-        let create = kind_numbered(create);
-        let reset = Reset { group: group.clone(), topic, range, to: target(to)?, dry_run, create };
-        let part = range.map(|range| format!("range {range} of ")).unwrap_or_default();
-        let verb = if dry_run { "rehearse a reset of" } else { "reset" };
-        let what = format!("{verb} group {group:?} in {part}topic {:?} to {:?}", reset.topic, reset.to);
-        let moved = who.change(Need::GroupReset(&group), what, self.delivery.reset_group(reset)).await?;
+        let reset =
+            Reset { group, topic, range, to: shared::reset_target(to)?, dry_run, create: kind_numbered(create) };
+        let moved = shared::reset_group(&self.backend.delivery, &who, reset).await?;
         let ranges = moved.into_iter().map(|moved| api::ResetRange {
             range: moved.range,
             before: moved.from.map(|offset| offset.0),
@@ -71,7 +70,7 @@ impl Groups for Frontend {
         if settled {
             self.await_pending_positions(&group, &topic).await?;
         }
-        let positions = self.delivery.stored_positions(&group, &topic).await?.into_iter().map(|stored| {
+        let positions = self.backend.delivery.stored_positions(&group, &topic).await?.into_iter().map(|stored| {
             let StoredPosition { number, is_partition, offset, metadata, leader_epoch } = stored;
             let place = Some(if is_partition { Place::Partition(number) } else { Place::Range(number) });
             api::GroupPosition { place, offset, metadata, leader_epoch }
@@ -90,22 +89,22 @@ impl Groups for Frontend {
         });
         let positions = positions.collect::<Result<Vec<_>>>()?;
         let what = format!("set {} positions of group {group:?} in topic {topic:?}", positions.len());
-        let setting = self.delivery.store_positions(&group, &topic, positions, kind_numbered(create));
+        let setting = self.backend.delivery.store_positions(&group, &topic, positions, kind_numbered(create));
         who.change(Need::GroupReset(&group), what, setting).await?;
         Ok(Response::new(api::SetPositionsResponse {}))
     }
 
     async fn alter_group(&self, request: Request<api::AlterGroupRequest>) -> Answer<api::AlterGroupResponse> {
         let (who, api::AlterGroupRequest { group, settings }) = opened(request);
-        shared::alter_group(&self.cluster, &who, &group, &settings.into_iter().collect(), false).await?;
-        let metadata = self.cluster.metadata();
+        shared::alter_group(&self.backend.cluster, &who, &group, &settings.into_iter().collect(), false).await?;
+        let metadata = self.backend.cluster.metadata();
         let settings = metadata.group_settings(&group).values().map(|(setting, value)| (setting.key.to_owned(), value));
         Ok(Response::new(api::AlterGroupResponse { settings: settings.collect() }))
     }
 
     async fn delete_group(&self, request: Request<api::DeleteGroupRequest>) -> Answer<api::DeleteGroupResponse> {
         let (who, request) = opened(request);
-        shared::delete_group(&self.delivery, &who, &request.group).await?;
+        shared::delete_group(&self.backend.delivery, &who, &request.group).await?;
         Ok(Response::new(api::DeleteGroupResponse {}))
     }
 }
@@ -122,15 +121,4 @@ fn kind(kind: GroupKind) -> i32 {
 
 fn kind_numbered(number: i32) -> Option<GroupKind> {
     GroupKind::ALL.into_iter().find(|&it| kind(it) == number)
-}
-
-/// A reset has no default, since a forgotten field would deliver a whole topic again.
-fn target(to: Option<To>) -> Result<ResetTo> {
-    match to {
-        Some(To::Edge(edge)) if edge == api::Edge::Start as i32 => Ok(ResetTo::Start),
-        Some(To::Edge(edge)) if edge == api::Edge::End as i32 => Ok(ResetTo::End),
-        Some(To::Timestamp(timestamp)) => Ok(ResetTo::Time(timestamp)),
-        Some(To::Offset(offset)) => Ok(ResetTo::Offset(Offset(offset))),
-        _ => Err(invalid("the reset does not say where to; give EDGE_START, EDGE_END, a timestamp or an offset")),
-    }
 }

@@ -31,7 +31,8 @@ impl Frontend {
     fn health(&self, service: &str) -> ServingStatus {
         if !SERVICES.contains(&service) {
             ServingStatus::ServiceUnknown
-        } else if self.cluster.readiness().and(self.authenticator.readiness()).is_ok() && !self.draining.is_cancelled()
+        } else if self.backend.cluster.readiness().and(self.authenticator.readiness()).is_ok()
+            && !self.draining.is_cancelled()
         {
             ServingStatus::Serving
         } else {

@@ -18,7 +18,7 @@ use crate::shared::topic_or_new;
 impl Log for Frontend {
     async fn produce(&self, request: Request<api::ProduceRequest>) -> Answer<api::ProduceResponse> {
         let (who, request) = opened(request);
-        let outcome = self.admit_records(&who, &mut Session::new(&self.writes), request).await?;
+        let outcome = self.backend.admit_records(&who, &mut Session::new(&self.backend.writes), request).await?;
         Ok(Response::new(outcome.await?))
     }
 
@@ -38,7 +38,7 @@ impl Log for Frontend {
         let (who, requests) = opened(request);
         let (task, answers) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_stream(who, requests, intake));
-        self.runtime.spawn("produce stream", task);
+        self.backend.runtime.spawn("produce stream", task);
         Ok(Response::new(answers.boxed()))
     }
 
@@ -57,7 +57,7 @@ impl Log for Frontend {
         let topic = first.topic.clone();
         let (task, results) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_batches(who, first, requests, intake));
-        self.runtime.spawn("batch stream", task);
+        self.backend.runtime.spawn("batch stream", task);
         Ok(Response::new(notices.among(self.batch_responses(topic, results))))
     }
 
@@ -78,11 +78,11 @@ impl Log for Frontend {
     async fn get_offsets(&self, request: Request<api::GetOffsetsRequest>) -> Answer<api::GetOffsetsResponse> {
         let (who, api::GetOffsetsRequest { topic, range }) = opened(request);
         who.check(Need::Topic(Describe, &topic)).await?;
-        self.catch_up().await;
-        let metadata = self.cluster.metadata();
-        let topic = self.topic_with_range(&topic, range).await?;
+        self.backend.catch_up().await;
+        let metadata = self.backend.cluster.metadata();
+        let topic = self.backend.topic_with_range(&topic, range).await?;
         let numbers = selected_ranges(&topic, range)?;
-        let ends = self.reads.end_offsets(&topic, &numbers).await;
+        let ends = self.backend.reads.end_offsets(&topic, &numbers).await;
         let ranges = numbers.into_iter().zip(ends).map(|(range, end)| {
             Ok(api::RangeOffsets { range, start: metadata.start_of(&topic, range).0, end: end?.0 })
         });
@@ -93,9 +93,12 @@ impl Log for Frontend {
         let (who, api::GetRoutesRequest { topic, create }) = opened(request);
         who.check(Need::Topic(if create { Write } else { Describe }, &topic)).await?;
         // A producer that starts after ranges were added must route its keys by the new number.
-        self.catch_up().await;
-        let topic =
-            if create { topic_or_new(&self.topics, &who, &topic).await } else { self.topics.get(&topic).await }?;
-        Ok(Response::new(routes(self.runtime.label(), &self.cluster.metadata(), &topic)?))
+        self.backend.catch_up().await;
+        let topic = if create {
+            topic_or_new(&self.backend.topics, &who, &topic).await
+        } else {
+            self.backend.topics.get(&topic).await
+        }?;
+        Ok(Response::new(routes(self.backend.runtime.label(), &self.backend.cluster.metadata(), &topic)?))
     }
 }

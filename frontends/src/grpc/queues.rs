@@ -20,10 +20,9 @@ use tonic::{Request, Response, Streaming};
 use super::{
     Answer, Frontend, answers,
     answers::{Encoded, Ending},
-    opened,
-    read::MAX_WAIT,
-    shutting_down, throttled,
+    opened, shutting_down, throttled,
 };
+use crate::native::{MAX_WAIT, giving_up};
 
 /// A stream of takes must not keep a connection open that is otherwise idle.
 const IDLE_STREAM: Duration = Duration::from_secs(10);
@@ -43,7 +42,7 @@ impl Queues for Frontend {
         let turn = throttled::read_turn(&request);
         let (who, requests) = opened(request);
         let frontend = self.clone();
-        Ok(answers::streamed(&self.runtime, "takes", async move |out| {
+        Ok(answers::streamed(&self.backend.runtime, "takes", async move |out| {
             tokio::select! {
                 biased;
                 ended = frontend.serve_takes(&who, &turn, requests, &out) => ended,
@@ -55,25 +54,25 @@ impl Queues for Frontend {
     async fn ack(&self, request: Request<api::AckRequest>) -> Answer<api::SettleResponse> {
         let (who, request) = opened(request);
         may_settle(&who, &request.receipts).await?;
-        Ok(Response::new(self.delivery.ack(request).await?))
+        Ok(Response::new(self.backend.delivery.ack(request).await?))
     }
 
     async fn nack(&self, request: Request<api::NackRequest>) -> Answer<api::SettleResponse> {
         let (who, request) = opened(request);
         may_settle(&who, &request.receipts).await?;
-        Ok(Response::new(self.delivery.nack(request).await?))
+        Ok(Response::new(self.backend.delivery.nack(request).await?))
     }
 
     async fn extend(&self, request: Request<api::ExtendRequest>) -> Answer<api::SettleResponse> {
         let (who, request) = opened(request);
         may_settle(&who, &request.receipts).await?;
-        Ok(Response::new(self.delivery.extend(request).await?))
+        Ok(Response::new(self.backend.delivery.extend(request).await?))
     }
 
     async fn cancel_take(&self, request: Request<api::CancelTakeRequest>) -> Answer<api::CancelTakeResponse> {
         let (who, request) = opened(request);
         who.check(Need::Group(Read, &request.group)).await?;
-        self.delivery.cancel_take(request).await?;
+        self.backend.delivery.cancel_take(request).await?;
         Ok(Response::new(api::CancelTakeResponse {}))
     }
 }
@@ -105,11 +104,11 @@ impl Frontend {
         let topics = request.topics.clone();
         // R10: one forbidden topic fails the take before anything is claimed.
         let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
-        let taking = pin!(take_in_turn(&self.delivery, who, turn, request));
+        let taking = pin!(take_in_turn(&self.backend.delivery, who, turn, request));
         let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
         // The acknowledgements that the take carried may have been made.
         let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
-        let memory = self.reads.memory.for_answer(taken.encoded_len()).await;
+        let memory = self.backend.reads.memory.for_answer(taken.encoded_len()).await;
         turn.charge(who, || taken.records.iter().map(Message::encoded_len).sum());
         Ok((taken, memory))
     }
@@ -127,7 +126,7 @@ async fn take_in_turn(
     }
     let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
     let refused = Box::pin(delivery.settle_ahead_of(&mut request)).await?;
-    if turn.wait(who, request.report_throttling.then(|| throttled::giving_up(deadline))).await.is_none() {
+    if turn.wait(who, request.report_throttling.then(|| giving_up(deadline))).await.is_none() {
         return Ok(api::TakeResponse { refused, throttled: true, ..Default::default() });
     }
     request.wait_ms = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as u32;

@@ -79,8 +79,8 @@ pub(super) fn start(frontend: Frontend, acceptor: &Acceptor, listener: Box<dyn L
             anyone,
             login: Mutex::default(),
         };
-        let memory = frontend.reads.memory.clone();
-        connection.serve(stream, frontend.runtime.clone(), memory, frontend.draining.child_token())
+        let memory = frontend.backend.reads.memory.clone();
+        connection.serve(stream, frontend.backend.runtime.clone(), memory, frontend.draining.child_token())
     });
 }
 

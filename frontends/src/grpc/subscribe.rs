@@ -24,10 +24,9 @@ use tonic::{Request, Streaming};
 use super::{
     Answer, Frontend,
     answers::{self, Encoded},
-    expiring, invalid, isolation, opened,
-    read::stored,
-    shutting_down,
+    expiring, invalid, isolation, opened, shutting_down,
 };
+use crate::native::stored;
 
 #[tonic::async_trait]
 impl Subscriptions for Frontend {
@@ -37,7 +36,7 @@ impl Subscriptions for Frontend {
         let (who, requests) = opened(request);
         let requests = Box::new(requests);
         let frontend = self.clone();
-        Ok(answers::streamed(&self.runtime, "subscription", async move |out| {
+        Ok(answers::streamed(&self.backend.runtime, "subscription", async move |out| {
             let draining = frontend.draining.child_token();
             tokio::select! {
                 biased;
@@ -90,7 +89,7 @@ impl Frontend {
         if open.uncommitted && matches!(target, Target::Group(_)) {
             return Err(invalid("a group reads only committed records; ask for either `uncommitted` or a group"));
         }
-        self.cluster.readiness()?;
+        self.backend.cluster.readiness()?;
 
         // A cursor can only be of a topic that has existed.
         if open.wait_for_topic && !has_cursor && self.lacks(&open.topic).await? {
@@ -98,7 +97,7 @@ impl Frontend {
             tokio::select! {
                 biased;
                 () = out.closed() => return Ok(None),
-                created = self.delivery.await_topic(&open.topic) => created?,
+                created = self.backend.delivery.await_topic(&open.topic) => created?,
             };
             open.from = None;
         }
@@ -115,12 +114,12 @@ impl Frontend {
             uncommitted: open.uncommitted,
             ..Default::default()
         };
-        let (topic, start) = Box::pin(self.starting_cursor(&read)).await?;
+        let (topic, start) = Box::pin(self.backend.starting_cursor(&read)).await?;
         if let Some(range) = open.range {
             rangelog_broker::range_id(&topic, range)?;
         }
         if let (Some(range), Some(read_request::From::Offset(offset))) = (open.range, read.from) {
-            let end = Box::pin(self.reads.end_offsets(&topic, &[range])).await.remove(0)?;
+            let end = Box::pin(self.backend.reads.end_offsets(&topic, &[range])).await.remove(0)?;
             if offset > end.0 {
                 return Err(Error::past_end(Offset(offset), end).in_range(&topic.name, range));
             }
@@ -137,15 +136,15 @@ impl Frontend {
             wants_batches: open.batches,
             reports_end: open.report_end,
         };
-        let subscription = Box::new(Box::pin(self.delivery.subscribe(request)).await?);
+        let subscription = Box::new(Box::pin(self.backend.delivery.subscribe(request)).await?);
         cursor.set_passes(subscription.passes());
         Ok(Some((subscription, Translator { cursor, omits_cursors: open.omit_cursors })))
     }
 
     async fn lacks(&self, topic: &str) -> Result<bool> {
         // The topic may have been deleted, or created, through another node just now.
-        Box::pin(self.catch_up()).await;
-        match Box::pin(self.topics.get(topic)).await {
+        Box::pin(self.backend.catch_up()).await;
+        match Box::pin(self.backend.topics.get(topic)).await {
             Err(error) if error.kind() == ErrorKind::UnknownTopic => Ok(true),
             found => found.map(|_| false),
         }

@@ -7,7 +7,6 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -20,7 +19,7 @@ use hyper::body::{Body, Frame, Incoming};
 use prost::Message;
 use rangelog_access::{Principal, ReadTurn};
 use rangelog_protocol::{ErrorKind, api, quota::Rate};
-use tokio::{sync::watch, time::Instant};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -33,8 +32,6 @@ const PRODUCE_BATCHES: &str = "/rangelog.v1.Log/ProduceBatches";
 const WAITING_BYTES: usize = 16 << 20;
 /// Enough for a message that has only a topic's name.
 const OPENING_BYTES: usize = 512;
-/// A throttled read waits at least this long before it gives up, so that its client does not spin.
-const LEAST_WAIT: Duration = Duration::from_secs(1);
 
 type BatchResponses = BoxStream<'static, Result<api::ProduceBatchesResponse, Status>>;
 
@@ -78,11 +75,6 @@ impl Throttle {
 /// The turn of this call's connection among its user's readers.
 pub(super) fn read_turn<T>(request: &tonic::Request<T>) -> Arc<ReadTurn> {
     request.extensions().get().cloned().expect("every call that does not produce is given one")
-}
-
-/// When a throttled read that was to wait until `deadline` gives up.
-pub(super) fn giving_up(deadline: Instant) -> Instant {
-    deadline.max(Instant::now() + LEAST_WAIT)
 }
 
 /// Tells a stream of batches that it is throttled, for as long as it has requests.

@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use rangelog_access::{Need, Principal};
-use rangelog_delivery::{Instance, Producing};
-use rangelog_peer::messages::{ClassicPositionsRequest, TransactionDescription, TransactionPhase};
+use rangelog_delivery::Instance;
+use rangelog_peer::messages::ClassicPositionsRequest;
 use rangelog_protocol::{
     ErrorKind, Result,
     access::Permission::{Describe, Read, Write},
-    api::{self, TransactionState, transactions_server::Transactions},
+    api::{self, transactions_server::Transactions},
     batch::Decision,
 };
 use rangelog_runtime::Backoff;
@@ -16,7 +16,10 @@ use tokio::time::Instant;
 use tonic::{Request, Response};
 
 use super::{Answer, Frontend, check_range, invalid, opened, subscribe::held};
-use crate::shared::{age_ms, enlisted_topics};
+use crate::{
+    native::{instance_of, producing},
+    shared::{self, enlisted_topics, transaction_summary},
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a call waits for pending positions. A client would take a node that is silent for much longer to be down.
@@ -32,15 +35,15 @@ impl Transactions for Frontend {
         let (who, api::ClaimTransactionalIdRequest { id, timeout_ms, claim_id }) = opened(request);
         who.check(Need::Transaction(Write, &id)).await?;
         let timeout = if timeout_ms == 0 { DEFAULT_TIMEOUT } else { Duration::from_millis(timeout_ms.into()) };
-        let nonce = if claim_id == 0 { self.runtime.random() } else { claim_id };
-        let instance = self.delivery.init_producer_once(&id, timeout, None, nonce).await?;
+        let nonce = if claim_id == 0 { self.backend.runtime.random() } else { claim_id };
+        let instance = self.backend.delivery.init_producer_once(&id, timeout, None, nonce).await?;
         Ok(Response::new(transactor(id, instance)))
     }
 
     async fn begin_transaction(&self, request: Request<api::Transactor>) -> Answer<api::BeginTransactionResponse> {
         let (who, by) = opened(request);
         who.check(Need::Transaction(Write, &by.id)).await?;
-        self.delivery.enlist_partitions(producing(&by)?, &[]).await?;
+        self.backend.delivery.enlist_partitions(producing(&by)?, &[]).await?;
         Ok(Response::new(api::BeginTransactionResponse {}))
     }
 
@@ -54,10 +57,10 @@ impl Transactions for Frontend {
         let Some(&last) = ranges.last().filter(|_| ranges.len() == positions.len()) else {
             return Err(invalid("send at least one position, and no more than one for each range").into());
         };
-        let topic = self.topic_with_range(&topic, Some(last)).await?;
+        let topic = self.backend.topic_with_range(&topic, Some(last)).await?;
         check_range(&topic.name, last, topic.ranges.made())?;
         let positions = Vec::from_iter(positions.into_iter().map(held));
-        self.delivery.send_positions(producing(&by)?, &group, topic.id, &positions).await?;
+        self.backend.delivery.send_positions(producing(&by)?, &group, topic.id, &positions).await?;
         Ok(Response::new(api::SendPositionsResponse {}))
     }
 
@@ -76,13 +79,7 @@ impl Transactions for Frontend {
         request: Request<api::ListTransactionsRequest>,
     ) -> Answer<api::ListTransactionsResponse> {
         let who = opened(request).0;
-        let is_seen = |it: &TransactionDescription| {
-            it.transaction.as_ref().is_some_and(|transaction| who.may(Need::Transaction(Describe, &transaction.id)))
-        };
-        let seen = self.delivery.list_transactions(|_| true, is_seen).await?;
-        let now_ms = self.runtime.now_ms();
-        let mut transactions = Vec::from_iter(seen.into_iter().map(|it| summary(it, now_ms)));
-        transactions.sort_by(|a, b| a.id.cmp(&b.id));
+        let transactions = shared::list_transactions(&self.backend, &who).await?;
         Ok(Response::new(api::ListTransactionsResponse { transactions }))
     }
 
@@ -92,18 +89,17 @@ impl Transactions for Frontend {
     ) -> Answer<api::TransactionDescription> {
         let (who, api::DescribeTransactionRequest { id }) = opened(request);
         who.check(Need::Transaction(Describe, &id)).await?;
-        let found = self.delivery.describe_transaction(&id).await?;
-        let mut topics = enlisted_topics(&self.cluster, &who, &found);
+        let found = self.backend.delivery.describe_transaction(&id).await?;
+        let mut topics = enlisted_topics(&self.backend.cluster, &who, &found);
         topics.sort_by(|a, b| a.topic.cmp(&b.topic));
         let groups = found.groups.iter().filter(|group| who.sees_group(group)).cloned().collect();
-        let summary = Some(summary(found, self.runtime.now_ms()));
+        let summary = Some(transaction_summary(found, self.backend.runtime.now_ms()));
         Ok(Response::new(api::TransactionDescription { summary, topics, groups }))
     }
 
     async fn force_abort(&self, request: Request<api::ForceAbortRequest>) -> Answer<api::ForceAbortResponse> {
         let (who, api::ForceAbortRequest { id, number }) = opened(request);
-        let what = format!("abort the transaction of {id:?}");
-        who.change(Need::Transaction(Write, &id), what, self.delivery.abort_transaction(&id, number)).await?;
+        shared::abort_transaction(&self.backend.delivery, &who, &id, number).await?;
         Ok(Response::new(api::ForceAbortResponse {}))
     }
 }
@@ -111,7 +107,7 @@ impl Transactions for Frontend {
 impl Frontend {
     async fn end(&self, who: &Principal, by: api::Transactor, decision: Decision) -> Result<api::Transactor> {
         who.check(Need::Transaction(Write, &by.id)).await?;
-        match self.delivery.end_transaction(&by.id, instance_of(&by)?, decision).await {
+        match self.backend.delivery.end_transaction(&by.id, instance_of(&by)?, decision).await {
             Ok(next) => Ok(transactor(by.id, next)),
             // The coordinator may have stored the decision before it went out of reach.
             Err(error) if error.kind().is_transient() => Err(ErrorKind::OutcomeUnknown.error(error.message())),
@@ -121,11 +117,19 @@ impl Frontend {
 
     /// Returns once no open transaction has a position of the group in this topic (T6).
     pub(super) async fn await_pending_positions(&self, group: &str, topic: &str) -> Result<()> {
-        let topic = self.topics.get(topic).await?.id;
+        let topic = self.backend.topics.get(topic).await?.id;
         let request = ClassicPositionsRequest { group: group.to_owned(), all: false, ranges: Vec::new() };
         let deadline = Instant::now() + PENDING_WAIT;
         let mut backoff = PENDING_POLL;
-        while self.delivery.classic_positions(request.clone()).await?.pending.iter().any(|it| it.topic == topic.0) {
+        while self
+            .backend
+            .delivery
+            .classic_positions(request.clone())
+            .await?
+            .pending
+            .iter()
+            .any(|it| it.topic == topic.0)
+        {
             if Instant::now() >= deadline {
                 return Err(ErrorKind::Unavailable.error(format!(
                     "group {group:?} waits for an open transaction; try again, or see `rangelog transaction list`"
@@ -137,39 +141,6 @@ impl Frontend {
     }
 }
 
-pub(super) fn instance_of(by: &api::Transactor) -> Result<Instance> {
-    match i16::try_from(by.epoch) {
-        Ok(epoch @ 0..) if by.producer_id >= 0 => Ok(Instance { producer: by.producer_id, epoch }),
-        _ => Err(invalid("no node gave this transactor; use the one from the last claim, commit or abort")),
-    }
-}
-
-pub(super) fn producing(by: &api::Transactor) -> Result<Producing<'_>> {
-    Ok(Producing { id: &by.id, instance: instance_of(by)?, may_add: true })
-}
-
 fn transactor(id: String, Instance { producer, epoch }: Instance) -> api::Transactor {
     api::Transactor { id, producer_id: producer, epoch: epoch.into() }
-}
-
-fn summary(described: TransactionDescription, now_ms: i64) -> api::TransactionSummary {
-    let (state, is_under_way) = match described.phase() {
-        TransactionPhase::Empty => (TransactionState::Empty, false),
-        TransactionPhase::Open => (TransactionState::Open, true),
-        TransactionPhase::Committing => (TransactionState::Committing, true),
-        TransactionPhase::Aborting => (TransactionState::Aborting, true),
-        TransactionPhase::Committed => (TransactionState::Committed, false),
-        TransactionPhase::Aborted => (TransactionState::Aborted, false),
-    };
-    let transaction = described.transaction.unwrap_or_default();
-    let instance = described.instance.unwrap_or_default();
-    api::TransactionSummary {
-        id: transaction.id,
-        state: state.into(),
-        number: transaction.number,
-        age_ms: is_under_way.then(|| age_ms(transaction.began_ms, now_ms)),
-        timeout_ms: described.timeout_ms,
-        producer_id: instance.producer,
-        epoch: instance.epoch,
-    }
 }

@@ -51,6 +51,15 @@ impl Users for Frontend {
         changed(who.delete_user(&user).await)
     }
 
+    async fn save_users(&self, request: Request<api::SaveUsersRequest>) -> Answer<api::SaveUsersResponse> {
+        Ok(Response::new(api::SaveUsersResponse { users: opened(request).0.save_users().await? }))
+    }
+
+    async fn restore_user(&self, request: Request<api::SavedUser>) -> Answer<api::UserChanged> {
+        let (who, saved) = opened(request);
+        changed(who.restore_user(saved).await)
+    }
+
     async fn add_grants(&self, request: Request<api::GrantsRequest>) -> Answer<api::UserChanged> {
         let (who, api::GrantsRequest { user, grants }) = opened(request);
         changed(who.grant(&user, &checked(grants)?).await)

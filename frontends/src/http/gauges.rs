@@ -5,6 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
 
 use rangelog_access::{Principal, Throttled};
 use rangelog_delivery::Lag;
+use rangelog_mirror::Health;
 use rangelog_peer::RangeId;
 use rangelog_protocol::NodeLabel;
 
@@ -15,6 +16,7 @@ use crate::{Backend, shared::age_ms};
 const MAX_LAG_SERIES: usize = 2000;
 const MAX_THROTTLED_SERIES: usize = 2000;
 const MAX_TRANSACTION_SERIES: usize = 2000;
+const MAX_TOPIC_SERIES: usize = 2000;
 
 pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Backend, &Principal)>) -> String {
     let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
@@ -22,9 +24,10 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
     let Some((backend @ Backend { cluster, delivery, .. }, who)) = serving else { return ready };
     let metadata = cluster.metadata();
     let me = cluster.me();
-    let lags = delivery.lags().await;
+    let lags = delivery.lags(MAX_LAG_SERIES, |group, topic| who.sees_group(group) && who.sees_topic(topic)).await;
+    let [free, size, reserve] = backend.usage.disk();
     let ailments = cluster.ailments().await;
-    let is_seen = |lag: &Lag| who.sees_group(&lag.group) && who.sees_topic(&lag.topic);
+
     [
         ready,
         gauge("rangelog_dead_nodes", metadata.members().filter(|member| !member.alive).count() as u64),
@@ -34,7 +37,15 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
         gauge("rangelog_uncleanable_ranges", ailments.uncleanable),
         gauge("rangelog_incoming_bytes", metadata.load(me).incoming_bytes),
         gauge("rangelog_tier_objects_to_delete", metadata.garbage_count() as u64),
-        lag(node, lags.into_iter().filter(is_seen).collect()),
+        gauge("rangelog_disk_free_bytes", free),
+        gauge("rangelog_disk_size_bytes", size),
+        gauge("rangelog_disk_reserve_bytes", reserve),
+        cluster
+            .used_bytes_of(me)
+            .map_or(heading("rangelog_disk_used_bytes"), |used| gauge("rangelog_disk_used_bytes", used)),
+        topic_bytes(node, backend, who),
+        mirrors(node, &backend.mirrors.health()),
+        lag(node, &lags),
         throttled(node, who.throttled_users()),
         transaction_ages(node, backend, who).await,
     ]
@@ -45,14 +56,40 @@ fn heading(name: &str) -> String {
     format!("# HELP {name} {}\n# TYPE {name} gauge\n", catalog::help(name))
 }
 
-fn lag(node: NodeLabel, mut lags: Vec<Lag>) -> String {
-    let mut text = heading("rangelog_group_lag");
-    lags.sort_by_key(|lag| Reverse(lag.records));
-    for Lag { group, topic, records } in lags.iter().take(MAX_LAG_SERIES) {
-        let group = escaped(group);
-        _ = writeln!(text, r#"rangelog_group_lag{{node="{node}",group="{group}",topic="{topic}"}} {records}"#);
+fn lag(node: NodeLabel, lags: &[Lag]) -> String {
+    let mut in_records = heading("rangelog_group_lag");
+    let mut in_seconds = heading("rangelog_group_lag_seconds");
+    for Lag { group, topic, records, time } in lags {
+        let labels = format!(r#"node="{node}",group="{}",topic="{topic}""#, escaped(group));
+        _ = writeln!(in_records, "rangelog_group_lag{{{labels}}} {records}");
+        time.iter()
+            .for_each(|time| _ = writeln!(in_seconds, "rangelog_group_lag_seconds{{{labels}}} {}", time.as_secs_f64()));
+    }
+    in_records + &in_seconds
+}
+
+fn topic_bytes(node: NodeLabel, backend: &Backend, who: &Principal) -> String {
+    let metadata = backend.cluster.metadata();
+    let held =
+        backend.usage.held().into_iter().filter_map(|(id, bytes)| Some((&metadata.topic_by_id(id)?.name, bytes)));
+    let mut held = Vec::from_iter(held.filter(|(topic, _)| metadata.topic(topic).is_some() && who.sees_topic(topic)));
+    held.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    let mut text = heading("rangelog_topic_bytes");
+    for (topic, bytes) in held.into_iter().take(MAX_TOPIC_SERIES) {
+        _ = writeln!(text, r#"rangelog_topic_bytes{{node="{node}",topic="{topic}"}} {bytes}"#);
     }
     text
+}
+
+fn mirrors(node: NodeLabel, mirrors: &[Health]) -> String {
+    let mut lags = heading("rangelog_mirror_lag");
+    let mut troubles = heading("rangelog_mirror_problems");
+    for Health { name, lag, problems } in mirrors {
+        let labels = format!(r#"node="{node}",mirror="{name}""#);
+        lag.iter().for_each(|lag| _ = writeln!(lags, "rangelog_mirror_lag{{{labels}}} {lag}"));
+        _ = writeln!(troubles, "rangelog_mirror_problems{{{labels}}} {problems}");
+    }
+    lags + &troubles
 }
 
 fn throttled(node: NodeLabel, mut users: Vec<Throttled>) -> String {
@@ -98,16 +135,8 @@ mod tests {
 
     #[test]
     fn a_groups_name_stays_inside_its_label() {
-        let odd = Lag { group: "a\\\"} 1\nb".to_owned(), topic: "orders".to_owned(), records: 3 };
+        let odd = Lag { group: "a\\\"} 1\nb".to_owned(), topic: "orders".to_owned(), records: 3, time: None };
         let line = r#"rangelog_group_lag{node="2",group="a\\\"} 1\nb",topic="orders"} 3"#;
-        assert_eq!(Vec::from_iter(lag(NodeLabel(2), vec![odd]).lines().skip(2)), [line]);
-    }
-
-    #[test]
-    fn of_too_many_groups_those_that_lag_most_are_reported() {
-        let of = |records| Lag { group: format!("g{records}"), topic: "orders".to_owned(), records };
-        let text = lag(NodeLabel(2), (0..=MAX_LAG_SERIES as u64).map(of).collect());
-        assert_eq!(text.lines().skip(2).count(), MAX_LAG_SERIES);
-        assert!(!text.contains("\"g0\""));
+        assert_eq!(lag(NodeLabel(2), &[odd]).lines().nth(2), Some(line));
     }
 }

@@ -1,7 +1,8 @@
-//! The node's last minutes, for the dashboard's plots: differences between readings of its own metrics.
+//! The node's last hour, for the console's charts: differences between readings of its own metrics.
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
@@ -10,10 +11,14 @@ use rangelog_runtime::Runtime;
 use serde::Serialize;
 use tokio::{sync::watch, time::Instant};
 
-use super::recorder;
+use super::{Observed, recorder};
 
 const INTERVAL: Duration = Duration::from_secs(2);
+/// Five minutes of them.
 const SAMPLES_KEPT: usize = 150;
+/// What is older is kept in samples that are this many times as long, and so are the lags.
+const COARSENESS: usize = 5;
+const COARSE_SAMPLES_KEPT: usize = 360;
 
 /// What happened between two readings. Rates are per second, and times are seconds, or `None` if nothing was timed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -29,27 +34,51 @@ pub(super) struct Sample {
     reconcile_cycle: Option<f64>,
 }
 
-/// Oldest first.
-pub(super) type History = watch::Receiver<VecDeque<Sample>>;
+/// Each list has its oldest first.
+#[derive(Default)]
+pub(super) struct Samples {
+    fine: VecDeque<Sample>,
+    coarse: VecDeque<Sample>,
+}
 
-pub(super) fn start(runtime: &Runtime) -> History {
-    let (samples, history) = watch::channel(VecDeque::new());
+impl Samples {
+    /// Oldest first: the coarse ones up to where the fine ones begin.
+    pub fn all(&self) -> impl Iterator<Item = &Sample> {
+        let fine_from = self.fine.front().map_or(i64::MAX, |sample| sample.at_ms);
+        self.coarse.iter().filter(move |sample| sample.at_ms < fine_from).chain(&self.fine)
+    }
+}
+
+pub(super) type History = watch::Receiver<Samples>;
+
+pub(super) fn start(runtime: &Runtime, observed: Arc<dyn Observed>) -> History {
+    let (samples, history) = watch::channel(Samples::default());
     let node = runtime.clone();
     runtime.spawn("metrics history", async move {
-        let read = || Some((Instant::now(), Reading::parse(&recorder::render()?, node.label())));
+        let read = || Some(Arc::new((Instant::now(), Reading::parse(&recorder::render()?, node.label()))));
         let Some(mut last) = read() else { return };
-        loop {
+        let mut last_coarse = last.clone();
+        for tick in 1_usize.. {
             tokio::time::sleep(INTERVAL).await;
             let Some(next) = read() else { return };
-            let sample = next.1.since(&last.1, next.0 - last.0, node.now_ms());
-            samples.send_modify(|samples| {
-                samples.drain(..(samples.len() + 1).saturating_sub(SAMPLES_KEPT));
-                samples.push_back(sample);
-            });
+            let since = |earlier: &(Instant, Reading)| next.1.since(&earlier.1, next.0 - earlier.0, node.now_ms());
+            samples.send_modify(|samples| push(&mut samples.fine, since(&last), SAMPLES_KEPT));
+            if tick.is_multiple_of(COARSENESS) {
+                samples.send_modify(|samples| push(&mut samples.coarse, since(&last_coarse), COARSE_SAMPLES_KEPT));
+                last_coarse = next.clone();
+                if let Some(backend) = observed.backend() {
+                    backend.delivery.note_lags().await;
+                }
+            }
             last = next;
         }
     });
     history
+}
+
+fn push(samples: &mut VecDeque<Sample>, sample: Sample, kept: usize) {
+    samples.drain(..(samples.len() + 1).saturating_sub(kept));
+    samples.push_back(sample);
 }
 
 /// One node's series by name, each as pairs of a bucket's upper bound and a value. All but buckets have one pair.
@@ -123,5 +152,20 @@ mod tests {
         let sample = reading(700, [1000, 1100]).since(&reading(100, [1000, 1000]), INTERVAL, 0);
         assert_eq!((sample.produced_records, sample.produce_p50, sample.reconcile_pass), (300.0, Some(2.0), None));
         assert_eq!(reading(700, [5, 5]).since(&reading(700, [5, 5]), INTERVAL, 0).produce_p99, None);
+    }
+
+    #[test]
+    fn an_hour_is_covered_once_and_its_last_minutes_finely() {
+        let mut samples = Samples::default();
+        for tick in 1..=5000 {
+            let sample = reading(0, [0, 0]).since(&reading(0, [0, 0]), INTERVAL, tick as i64 * 2000);
+            push(&mut samples.fine, sample, SAMPLES_KEPT);
+            if tick % COARSENESS == 0 {
+                push(&mut samples.coarse, sample, COARSE_SAMPLES_KEPT);
+            }
+        }
+        let times = Vec::from_iter(samples.all().map(|sample| sample.at_ms / 1000));
+        assert!(times.is_sorted_by(|earlier, later| earlier < later));
+        assert_eq!((times[0], times[times.len() - 2], times.len()), (10_000 - 3590, 9998, 480));
     }
 }

@@ -1,15 +1,19 @@
-//! What orchestrators, monitoring and people ask of a node: `/healthz`, `/readyz`, `/metrics` and the dashboard.
+//! What orchestrators, monitoring and people ask of a node: `/healthz`, `/readyz`, `/metrics`, the console, and records.
 //!
-//! Only `api` waits for the disk or for a peer, so the rest answers while the node recovers or is cut off.
+//! Only `api` and `records` need the cluster, so the rest answers while the node recovers or is cut off.
 
+mod answers;
 mod api;
 mod catalog;
-mod dashboard;
+mod console;
 mod gauges;
 mod history;
 mod login;
+mod origins;
+mod query;
 mod readiness;
 mod recorder;
+mod records;
 #[cfg(test)]
 mod tests;
 
@@ -49,10 +53,11 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a connection may stay open at all, so that a client that never reads its answer does not keep a slot.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
-const ROUTES: &str = "/         the dashboard\n\
+const ROUTES: &str = "/         the console\n\
                       /healthz  whether the process lives\n\
                       /readyz   whether the node can serve, or why not\n\
-                      /metrics  metrics, for Prometheus\n";
+                      /metrics  metrics, for Prometheus\n\
+                      /api/topics/NAME/records  POST to produce, GET to consume\n";
 
 /// The node that is reported on. HTTP is served before the rest of it has started.
 pub trait Observed: Send + Sync + 'static {
@@ -67,6 +72,9 @@ pub trait Observed: Send + Sync + 'static {
 
     /// Whom the node serves.
     fn audience(&self) -> Audience;
+
+    /// The sites whose pages may produce and consume, each like `https://app.example`.
+    fn origins(&self) -> &[String];
 }
 
 /// Answers HTTP on `listener` until the runtime stops.
@@ -81,10 +89,12 @@ pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", readiness::route(node.clone()))
         .route("/metrics", get(move |who: Who| metrics(label, scraped, who)))
-        .merge(dashboard::routes())
-        .merge(api::routes(node.clone(), history::start(runtime)))
+        .merge(console::routes())
+        .merge(api::routes(node.clone(), history::start(runtime, node.clone())))
+        .merge(records::routes(node.clone()))
         .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")))
-        .layer(from_fn_with_state(node, login::admit))
+        .layer(from_fn_with_state(node.clone(), login::admit))
+        .layer(from_fn_with_state(node, origins::guard))
         .layer(map_response(confined));
     Acceptor::new(runtime, "HTTP", MAX_CONNECTIONS).serve(listener, move |accepted| answer(accepted, routes.clone()));
 }
@@ -94,11 +104,8 @@ type Who = Option<Extension<Principal>>;
 
 /// Answers hold what clients wrote, so a browser must neither take one for a page nor keep it.
 async fn confined(response: Response) -> impl IntoResponse {
-    let headers = [
-        (CONTENT_SECURITY_POLICY, dashboard::POLICY),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (CACHE_CONTROL, "no-store"),
-    ];
+    let headers =
+        [(CONTENT_SECURITY_POLICY, console::POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
     (headers, response)
 }
 

@@ -41,6 +41,10 @@ impl Observed for Arc<AtomicBool> {
     fn audience(&self) -> Audience {
         Audience::ThisMachine
     }
+
+    fn origins(&self) -> &[String] {
+        &[]
+    }
 }
 
 struct Server {

@@ -28,7 +28,6 @@ mod share;
 mod topics;
 mod transactions;
 mod unsupported;
-mod wire;
 
 use std::sync::Arc;
 
@@ -38,6 +37,7 @@ use rangelog_cluster::Metadata;
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
 use rangelog_runtime::{Accepted, Acceptor, ConnectionSlot, WarningLimiter, network::Listener};
+use rangelog_wire as wire;
 use tokio_util::sync::CancellationToken;
 
 pub use self::groups::ClassicSettings;

@@ -11,20 +11,20 @@ use super::{
     metadata::{PartitionRow, partition_rows},
     names::{Name, View},
     operations,
-    wire::{Decode, Encode, Malformed, Reader, Uuid, Writer, messages},
+    wire::{OrNull, Uuid, messages},
 };
 
 /// The most partitions on a page, as in Kafka.
 const MAX_PARTITIONS: i32 = 2000;
 
 messages! { Decode:
-    struct DescribeRequest { topics: Vec<WantedTopic>, limit: i32, cursor: Option<Cursor> }
+    struct DescribeRequest { topics: Vec<WantedTopic>, limit: i32, cursor: OrNull<Cursor> }
     struct WantedTopic { name: String }
     struct Cursor { topic: String, partition: i32 }
 }
 
 messages! { Encode:
-    struct DescribeResponse { throttle_ms: i32, topics: Vec<TopicPage>, next: Option<NextCursor> }
+    struct DescribeResponse { throttle_ms: i32, topics: Vec<TopicPage>, next: OrNull<NextCursor> }
     struct TopicPage {
         error: Code,
         name: String,
@@ -47,27 +47,13 @@ messages! { Encode:
     struct NextCursor { topic: String, partition: i32 }
 }
 
-// A struct that may be null follows a byte that says whether it is.
-
-impl Decode for Option<Cursor> {
-    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
-        (reader.read::<i8>()? >= 0).then(|| reader.read()).transpose()
-    }
-}
-
-impl Encode for Option<NextCursor> {
-    fn encode(&self, writer: &mut Writer) {
-        writer.write(&if self.is_some() { 1_i8 } else { -1 });
-        self.iter().for_each(|cursor| writer.write(cursor));
-    }
-}
-
 pub(super) async fn describe(call: &Call, request: DescribeRequest) -> DescribeResponse {
     let mut view = View::fresh(call, Permission::Describe).await;
     let metadata = view.metadata.clone();
     let mut names = BTreeSet::from_iter(request.topics.iter().map(|topic| &*topic.name));
     let refused = |name: &str, error| TopicPage { error, name: name.to_owned(), ..Default::default() };
-    if request.cursor.as_ref().is_some_and(|it| it.partition < 0 || !names.is_empty() && !names.contains(&*it.topic)) {
+    if request.cursor.0.as_ref().is_some_and(|it| it.partition < 0 || !names.is_empty() && !names.contains(&*it.topic))
+    {
         let topics = names.into_iter().map(|name| refused(name, Code::InvalidRequest)).collect();
         return DescribeResponse { topics, ..Default::default() };
     }
@@ -75,13 +61,13 @@ pub(super) async fn describe(call: &Call, request: DescribeRequest) -> DescribeR
         names.extend(metadata.topics().map(|topic| &*topic.name).filter(|name| call.who.sees_topic(name)));
     }
 
-    let cursor = request.cursor.unwrap_or_default();
+    let cursor = request.cursor.0.unwrap_or_default();
     let endpoints = Endpoints::new(call, &metadata);
     let mut room = request.limit.clamp(1, MAX_PARTITIONS) as u32;
     let mut response = DescribeResponse::default();
     for &name in names.range(&*cursor.topic..) {
         if room == 0 {
-            response.next = Some(NextCursor { topic: name.to_owned(), partition: 0 });
+            response.next.0 = Some(NextCursor { topic: name.to_owned(), partition: 0 });
             break;
         }
         let topic = match view.topic(Name::Text(name)).await {
@@ -104,7 +90,7 @@ pub(super) async fn describe(call: &Call, request: DescribeRequest) -> DescribeR
             ..Default::default()
         });
         if end < count {
-            response.next = Some(NextCursor { topic: name.to_owned(), partition: end as i32 });
+            response.next.0 = Some(NextCursor { topic: name.to_owned(), partition: end as i32 });
             break;
         }
     }

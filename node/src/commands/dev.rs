@@ -129,7 +129,7 @@ async fn serve(runtimes: &[Runtime], plans: Vec<(Settings, Listeners)>, root: &P
          echo hello | rangelog produce orders\n  \
          rangelog consume orders\n  \
          rangelog cluster status\n\n\
-         The dashboard is at http://{}/",
+         The console is at http://{}/",
         root.display(),
         servers.join(","),
         nodes[0].addresses().http.expect("every node was given an HTTP address")

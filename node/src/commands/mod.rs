@@ -3,7 +3,7 @@
 mod client;
 mod dev;
 mod inspect;
-mod json;
+
 mod log;
 mod process;
 mod progress;

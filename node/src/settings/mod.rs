@@ -39,8 +39,10 @@ pub struct Settings {
     pub listen: String,
     /// Where the node listens for other nodes.
     pub peer_listen: String,
-    /// Where the dashboard, health checks and metrics are served, if anywhere.
+    /// Where the console, health checks and metrics are served, if anywhere.
     pub http_listen: Option<String>,
+    /// The sites whose pages may produce and consume over HTTP.
+    pub http_origins: Vec<String>,
     /// The address by which clients reach the node, if it is not `listen`.
     pub advertise: Option<String>,
     /// The address by which other nodes reach the node, if it is not `peer_listen`.
@@ -91,6 +93,7 @@ impl Default for Settings {
             listen: "127.0.0.1:7400".to_owned(),
             peer_listen: "127.0.0.1:7401".to_owned(),
             http_listen: Some("127.0.0.1:7402".to_owned()),
+            http_origins: Vec::new(),
             advertise: None,
             peer_advertise: None,
             kafka_listen: [(listeners::UNNAMED.to_owned(), "127.0.0.1:9092".to_owned())].into(),

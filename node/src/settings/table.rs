@@ -36,7 +36,7 @@ pub(super) struct Setting {
 impl Setting {
     /// Whether its flag may be repeated, and the file may give it as an array or a table.
     pub(super) fn is_list(&self) -> bool {
-        self.key.starts_with("kafka_") || self.key == "oauth_audience"
+        self.key.starts_with("kafka_") || ["oauth_audience", "http_origins"].contains(&self.key)
     }
 
     pub(super) fn variable(&self) -> String {
@@ -75,8 +75,10 @@ table! {
     "listen" ("listen" "HOST:PORT") => listen: Address::Listening;
     /// Where the node listens for other nodes.
     "peer_listen" ("peer-listen" "HOST:PORT") => peer_listen: Address::Listening;
-    /// Where the dashboard, health checks and metrics are served.
+    /// Where the console, health checks and metrics are served.
     "http_listen" ("http-listen" "HOST:PORT") => http_listen: Optional(Address::Listening, "off");
+    /// The sites whose pages may produce and consume over HTTP, each like https://app.example.
+    "http_origins" ("http-origins" "ORIGIN,...") => http_origins: AnyOf;
     /// The address that clients are told for the node, if it is not the listening one.
     "advertise" ("advertise" "HOST:PORT") => advertise: Optional(Address::Reachable, "");
     /// The address by which other nodes reach the node, if it is not the listening one.

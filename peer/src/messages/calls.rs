@@ -55,6 +55,7 @@ calls! {
     5: SealRequest -> Done on Control;
     6: QuorumRequest -> QuorumReply on Control;
     7: SeesObjectRequest -> SeesObjectReply on Query;
+    8: MirrorProblemsRequest -> MirrorProblemsReply on Query;
     10: AppendEntriesRequest -> AppendEntriesReply on Control;
     11: VoteRequest -> VoteReply on Control;
     12: SnapshotRequest -> SnapshotReply on Fetch;
@@ -70,6 +71,7 @@ calls! {
     44: SeekTimeRequest -> SoughtReply on Fetch;
     45: FindTimesRequest -> FindTimesReply on Fetch;
     46: TallyRequest -> TallyReply on Query;
+    47: UsageRequest -> UsageReply on Query;
 
     // To and from primaries: 60 to 79.
     60: AppendRequest -> AppendReply on Replication;
@@ -93,6 +95,8 @@ calls! {
     89: RankGroupsRequest -> RankGroupsReply on Group;
     90: NativeSendRequest -> Empty on Group;
     91: SettlePositionsRequest -> Empty on Group;
+    92: CopyPositionsRequest -> Empty on Group;
+    93: LagHistoryRequest -> LagHistoryReply on Group;
 
     // To the coordinator of a group of Kafka's clients: 140 to 159.
     140: ClassicJoinRequest -> ClassicJoinReply on Parked;

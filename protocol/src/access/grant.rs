@@ -6,7 +6,7 @@
 use std::{fmt, net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, api, invalid, topic::check_name};
 
@@ -72,7 +72,7 @@ impl Permission {
 }
 
 /// The kind of thing that a grant is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Scope {
@@ -87,7 +87,8 @@ pub enum Scope {
 }
 
 /// One permission, on what has a name or on all whose names begin with it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "Shown", try_from = "Shown")]
 #[non_exhaustive]
 pub struct Grant {
     /// The kind of thing that it is for.
@@ -291,22 +292,36 @@ impl From<&Grant> for api::Grant {
     }
 }
 
-impl Serialize for Grant {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        #[derive(Serialize)]
-        struct Shown<'a> {
-            scope: Scope,
-            name: &'a str,
-            prefix: bool,
-            permission: String,
-            #[serde(skip_serializing_if = "std::ops::Not::not")]
-            acl: bool,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            host: Option<&'a str>,
-        }
-        let Self { scope, ref name, prefix, ref acl, .. } = *self;
-        let host = self.host().map(|host| &*host.text);
-        Shown { scope, name, prefix, permission: self.effect(), acl: acl.is_some(), host }.serialize(serializer)
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Shown {
+    scope: Scope,
+    name: String,
+    prefix: bool,
+    permission: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    acl: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<String>,
+}
+
+impl From<Grant> for Shown {
+    fn from(it: Grant) -> Self {
+        let (permission, host) = (it.effect(), it.host().map(Host::to_string));
+        Self { scope: it.scope, name: it.name, prefix: it.prefix, permission, acl: it.acl.is_some(), host }
+    }
+}
+
+impl TryFrom<Shown> for Grant {
+    type Error = Error;
+
+    fn try_from(Shown { scope, name, prefix, permission: effect, acl, host }: Shown) -> Result<Self> {
+        let (deny, word) = effect.strip_prefix("deny-").map_or((false, &*effect), |word| (true, word));
+        let permission = Permission::ALL.into_iter().find(|it| it.to_string() == word);
+        let permission = permission.ok_or_else(|| invalid(format!("{effect:?} is no permission")))?;
+        let host = host.as_deref().map(str::parse).transpose()?;
+        let acl = (acl || deny || host.is_some()).then_some(Acl { deny, host });
+        Self { scope, name, prefix, permission, acl }.checked()
     }
 }
 

@@ -3,6 +3,7 @@
 mod adopt;
 mod builder;
 mod compression;
+mod mirrored;
 mod records;
 mod sparse;
 #[cfg(test)]
@@ -50,6 +51,8 @@ mod attribute {
     pub const LOG_APPEND_TIME: u16 = 1 << 3;
     pub const TRANSACTIONAL: u16 = 1 << 4;
     pub const CONTROL: u16 = 1 << 5;
+    /// Kafka's cleaner has put the time at which tombstones go in place of the base timestamp.
+    pub const DELETE_HORIZON: u16 = 1 << 6;
 }
 
 /// Who wrote a batch, and where it stands among their batches: what makes a retry recognisable (R6).
@@ -66,6 +69,11 @@ pub struct Sequence {
 impl Sequence {
     /// The epoch of batches that a node has made by dividing a request among ranges. Kafka's clients never reach it.
     pub const DIVIDED_EPOCH: i16 = i16::MAX;
+
+    /// That of a producer which sends one request and no more. It has the last number, which nothing can follow.
+    pub fn of_one_request(producer: i64) -> Self {
+        Self { producer, epoch: Self::DIVIDED_EPOCH, first: i32::MAX }
+    }
 
     /// The sequence of the next batch, if this one has `records`.
     #[must_use]

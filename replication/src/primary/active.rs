@@ -48,6 +48,8 @@ pub struct Assignment {
     pub retiring: bool,
     /// Transactions may be open, so the stable offset is not known until the producer table is.
     pub has_transactions: bool,
+    /// The range takes mirrored batches and no others. Once it is false it stays so (M1).
+    pub is_mirror: bool,
 }
 
 impl Assignment {
@@ -256,6 +258,9 @@ impl ActiveSegment {
         let Request { produce, answer, .. } = request;
         let end_before = self.end();
         let Produce { content, numbering, transaction, .. } = produce;
+        if content.is_mirrored() != self.assignment.is_mirror {
+            return answer.send(Err(ErrorKind::Unavailable.error("the topic's mirror is being promoted")));
+        }
         let (location, verdict) = match self.sequencer.sequence(&content, numbering, transaction.as_ref(), out, now) {
             Ok(sequenced) => sequenced,
             Err(refusal) => return answer.send(Err(refusal)),

@@ -1,5 +1,7 @@
 //! What one request asks a range to store, all of it or none.
 
+use std::slice;
+
 use rangelog_peer::messages::{ForwardRequest, ForwardedPart};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
@@ -19,6 +21,10 @@ pub enum Content {
     Whole(u32, Batch),
     /// A batch that has been parted by partition. There is at least one part, and all have the batch's sequence.
     Parted(Vec<Part>),
+    /// What a mirror has made of its source's batches: at least one, each beginning where the one before it ends. They
+    /// are stored only if the range ends where they begin (M2), and a seal may keep only the first few. They are never
+    /// forwarded.
+    Mirrored(Vec<Batch>),
 }
 
 /// One partition's records of a batch.
@@ -42,18 +48,19 @@ impl Content {
 
     /// The same, each with the offset in the range that a restore has chosen for it.
     pub(super) fn placed_batches(&self) -> impl Iterator<Item = (Option<Offset>, &Batch)> {
-        let (only, parts) = match self {
-            Self::Unlabelled(batch) | Self::Whole(_, batch) => (Some((None, batch)), &[][..]),
-            Self::Restored(offset, batch) => (Some((Some(*offset), batch)), &[][..]),
-            Self::Parted(parts) => (None, &parts[..]),
+        let (offset, whole, parts) = match self {
+            Self::Unlabelled(batch) | Self::Whole(_, batch) => (None, slice::from_ref(batch), &[][..]),
+            Self::Restored(offset, batch) => (Some(*offset), slice::from_ref(batch), &[][..]),
+            Self::Mirrored(batches) => (None, &batches[..], &[][..]),
+            Self::Parted(parts) => (None, &[][..], &parts[..]),
         };
-        only.into_iter().chain(parts.iter().map(|part| (part.range_offset, &part.batch)))
+        whole.iter().map(move |batch| (offset, batch)).chain(parts.iter().map(|part| (part.range_offset, &part.batch)))
     }
 
     /// Each batch, with its partition if the segment is labelled.
     pub(super) fn by_partition(&self) -> impl Iterator<Item = (Option<u32>, &Batch)> {
         let partition = move |index: usize| match self {
-            Self::Unlabelled(_) | Self::Restored(..) => None,
+            Self::Unlabelled(_) | Self::Restored(..) | Self::Mirrored(_) => None,
             Self::Whole(partition, _) => Some(*partition),
             Self::Parted(parts) => Some(parts[index].partition),
         };
@@ -84,6 +91,11 @@ impl Content {
         self.placed_batches().map(bytes).sum()
     }
 
+    /// Whether it is for a mirror's topic.
+    pub fn is_mirrored(&self) -> bool {
+        matches!(self, Self::Mirrored(_))
+    }
+
     /// Whether it is for a labelled segment.
     pub fn is_labelled(&self) -> bool {
         matches!(self, Self::Whole(..) | Self::Parted(_))
@@ -106,6 +118,7 @@ impl Content {
             Self::Unlabelled(batch) => Self::Unlabelled(change(batch)),
             Self::Restored(offset, batch) => Self::Restored(*offset, change(batch)),
             Self::Whole(partition, batch) => Self::Whole(*partition, change(batch)),
+            Self::Mirrored(batches) => Self::Mirrored(batches.iter().map(change).collect()),
             Self::Parted(parts) => {
                 Self::Parted(parts.iter().map(|part| Part { batch: change(&part.batch), ..*part }).collect())
             }
@@ -128,6 +141,7 @@ impl Content {
             }
             Self::Whole(to, batch) => ForwardRequest { batch: batch.bytes().clone(), partition: Some(*to), ..empty },
             Self::Parted(parts) => ForwardRequest { parts: parts.iter().map(forwarded).collect(), ..empty },
+            Self::Mirrored(_) => unreachable!("a range is mirrored by its own primary"),
         }
     }
 

@@ -49,7 +49,9 @@ impl Labeller {
             Ok(Label { kind, partition, offset })
         };
         let labels = match content {
-            Content::Unlabelled(_) | Content::Restored(..) => unreachable!("the sequencer has refused it"),
+            Content::Unlabelled(_) | Content::Restored(..) | Content::Mirrored(_) => {
+                unreachable!("the sequencer has refused it")
+            }
             Content::Whole(partition, batch) => vec![label(LabelKind::Whole, *partition, None, batch.span())?],
             Content::Parted(parts) => {
                 let kinds = std::iter::repeat_n(LabelKind::Part, parts.len() - 1).chain([LabelKind::LastPart]);

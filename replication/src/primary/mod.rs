@@ -191,7 +191,7 @@ impl Primary {
 
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
         // Readers wait for a marker, and no disk can be drained until they have it.
-        if !produce.content.head().is_marker() {
+        if !produce.content.head().is_marker() || produce.content.is_mirrored() {
             self.0.context.store.check_room_for(produce.range)?;
         }
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");

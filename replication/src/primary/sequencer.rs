@@ -74,13 +74,15 @@ impl Sequencer {
         }
         let producers = self.producers.as_ref().expect("requests are parked until the table is rebuilt");
         let mut effect = Effect::Adds;
-        for (partition, batch) in content.by_partition() {
+        // A mirror's markers ended their transactions at its source.
+        for (partition, batch) in content.by_partition().filter(|_| !content.is_mirrored()) {
             effect = producers.transactions.judge(batch, partition, transaction)?;
         }
         let verdict = match effect {
             Effect::Ends => Verdict::New,
             // The earlier marker lies somewhere before the end.
             Effect::EndedBefore => Verdict::Duplicate(Location { end: self.extent.end, ..Location::default() }),
+            Effect::Adds if content.is_mirrored() => Verdict::New,
             Effect::Adds => producers.judge(content, numbering)?,
         };
         match verdict {
@@ -115,6 +117,10 @@ impl Sequencer {
         let mut start = None;
         let mut end = self.extent.end;
         for (wanted, batch) in content.placed_batches() {
+            if content.is_mirrored() && batch.base_offset() != end {
+                let why = format!("the range ends at {end}, and the mirror would go on at {}", batch.base_offset());
+                return Err(ErrorKind::Conflict.error(why));
+            }
             let offset = wanted.unwrap_or(end);
             if offset < end {
                 return Err(ErrorKind::Conflict.error(format!("the range is past offset {offset} already")));
@@ -192,6 +198,18 @@ mod tests {
         assert_eq!(restore(16, 1), Err(ErrorKind::Conflict));
         assert_eq!(restore(17 + u64::from(Batch::MAX_SPAN), 1), Err(ErrorKind::InvalidArgument));
         assert_eq!(restore(17, 1), Ok(vec![(17..19, None)]));
+    }
+
+    #[test]
+    fn mirrored_batches_are_stored_only_where_the_range_ends() {
+        let mut sequencer = Sequencer::new(SEGMENT, None, Some(ProducerTable::default()));
+        let mut mirror = |from, marker| {
+            let batches = vec![Batch::filler(Offset(from)..Offset(15)), Batch::idle_marker(Offset(marker))];
+            written(&mut sequencer, &Content::Mirrored(batches))
+        };
+        assert_eq!([mirror(9, 15), mirror(11, 15), mirror(10, 16)], [const { Err(ErrorKind::Conflict) }; 3]);
+        assert_eq!(mirror(10, 15), Ok(vec![(10..15, None), (15..16, None)]));
+        assert_eq!(mirror(10, 15), Err(ErrorKind::Conflict));
     }
 
     #[test]

@@ -113,6 +113,7 @@ fn assignment(segment: SegmentRef) -> Assignment {
         max_age: Duration::MAX,
         retiring: false,
         has_transactions: false,
+        is_mirror: false,
     }
 }
 

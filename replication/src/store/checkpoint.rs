@@ -48,6 +48,7 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
             state.evict(intake, store.config.memory_bytes / 2);
             if let Ok(space) = space {
                 state.free_bytes = space.free.saturating_sub(state.intake - intake);
+                state.disk_bytes = space.total;
             }
             if rested_at.elapsed() >= REST_INTERVAL {
                 rested_at = Instant::now();

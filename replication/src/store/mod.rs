@@ -127,7 +127,8 @@ impl Store {
         let files = Arc::new(Files::new(runtime, config.open_files, reclaimer));
         let (catalog, journal) = recovery::recover(runtime, &files, config.capacity()).await?;
         let mut state = State::new(catalog);
-        state.free_bytes = files.blocking(|files| files.disk.space()).await.map_or(u64::MAX, |space| space.free);
+        let space = files.blocking(|files| files.disk.space()).await;
+        (state.free_bytes, state.disk_bytes) = space.map_or((u64::MAX, 0), |space| (space.free, space.total));
         let store = Arc::new(Inner {
             runtime: runtime.clone(),
             throttle: Mutex::new(Throttle::new(config.read_bytes_per_second)),

@@ -30,6 +30,16 @@ impl Store {
         self.0.state.lock().free_bytes
     }
 
+    /// The size of the disk.
+    pub fn disk_bytes(&self) -> u64 {
+        self.0.state.lock().disk_bytes
+    }
+
+    /// How much of the disk is kept from producers.
+    pub fn reserve_bytes(&self) -> u64 {
+        self.0.config.min_free_bytes
+    }
+
     /// Fails with `DiskFull` while the disk is nearly full.
     pub fn check_room(&self) -> Result<()> {
         self.0.check_room(&self.0.state.lock(), Purpose::Produce, 0)

@@ -82,6 +82,8 @@ pub(super) struct State {
     cached_rounds: VecDeque<CachedRound>,
     /// The free space last measured, less what has been taken in since.
     pub free_bytes: u64,
+    /// The size of the file system, or 0 until that is known.
+    pub disk_bytes: u64,
     /// The ranges that have the use of the disk's reserve.
     pub reserved_for: BTreeSet<RangeId>,
     /// The copies that have been created, fenced or found damaged since the replica manager last asked.

@@ -3,11 +3,13 @@
 //! A connection keeps the certificates that it began with. Files that cannot be used never replace ones that can.
 
 mod certificate;
+mod client;
 mod files;
 mod plaintext;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
+pub use client::TlsClient;
 pub use files::{Files, Role, provider};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;

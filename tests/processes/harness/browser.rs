@@ -104,6 +104,17 @@ impl Browser {
         self.post(&format!("{field}/value"), json!({ "text": format!("{text}\u{e007}") })).unwrap();
     }
 
+    /// Replaces what the fields of the open dialog hold, and clicks its button of this name.
+    #[track_caller]
+    pub fn answer(&self, fields: &[(&str, &str)], button: &str) {
+        for (name, text) in fields {
+            let field = eventually("the field exists", || self.find(&format!("//dialog//*[@name='{name}']")));
+            eventually("the field is cleared", || self.post(&format!("{field}/clear"), json!({})));
+            self.post(&format!("{field}/value"), json!({ "text": text })).unwrap();
+        }
+        self.click(&format!("//dialog//button[.='{button}' and not(@disabled)]"));
+    }
+
     fn find(&self, path: &str) -> Result<String, String> {
         let found = self.post("element", json!({ "using": "xpath", "value": path }))?;
         Ok(format!("element/{}", found.as_object().unwrap().values().next().unwrap().as_str().unwrap()))
@@ -123,7 +134,7 @@ impl Browser {
     /// Keeps a picture in `target/tmp`, for a person to look at.
     pub fn photograph(&self, name: &str) {
         let picture = call(&self.port, "GET", &format!("{}/screenshot", self.session), &json!({})).unwrap();
-        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("dashboard-{name}.png"));
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("console-{name}.png"));
         std::fs::write(path, BASE64_STANDARD.decode(picture.as_str().unwrap()).unwrap()).unwrap();
     }
 }

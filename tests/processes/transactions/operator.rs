@@ -62,7 +62,7 @@ async fn an_id_is_shown_only_to_those_who_may_describe_it_and_an_abort_is_audite
 }
 
 #[test]
-fn the_dashboard_shows_an_id_as_text() {
+fn the_console_shows_an_id_as_text() {
     const MARKUP: &str = "<img/src=x>&amp;";
     let Some(browser) = Browser::if_installed() else { return };
     let (cluster, cli) = Cluster::of_one();

@@ -105,7 +105,7 @@ fn lag(sim: &mut Simulation, positions: &[(u32, i64)]) -> u64 {
     sim.run_for(SECOND * 3);
     let measured = sim.nodes().flat_map(|node| {
         let delivery = sim.backend(node).delivery.clone();
-        sim.on(node, |_| async move { delivery.lags().await })
+        sim.on(node, |_| async move { delivery.lags(usize::MAX, |_, _| true).await })
     });
     assert_eq!(Vec::from_iter(measured.map(|lag| lag.records)), [described]);
     described

@@ -66,6 +66,7 @@ impl Metadata {
             clock: self.clock.as_ref().map(Into::into),
             throttles: self.stored_throttles(),
             labelling: self.labelling,
+            mirrors: self.mirrors().map(|mirror| mirror.to_stored()).collect(),
             queue_homes: self.queue_homes.iter().map(queue_home).collect(),
             ..self.objects.to_stored()
         }
@@ -107,6 +108,7 @@ impl Metadata {
             let topic: stored::Topic = decode_part(topic)?;
             metadata.load_topic(&topic, topic.ranges.iter().map(decode_part))?;
         }
+        state.mirrors.iter().for_each(|mirror| metadata.load_mirror(mirror));
         Ok(metadata)
     }
 }

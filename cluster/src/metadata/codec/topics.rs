@@ -72,6 +72,7 @@ impl Metadata {
             settings: settings.for_topic(&topic.name, &overrides),
             overrides,
             has_transactions: topic.has_transactions,
+            mirror: None,
         };
         self.names.insert(topic.name.clone(), id);
         self.replica_counts.count(&topic, 1);

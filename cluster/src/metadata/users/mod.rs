@@ -95,7 +95,7 @@ impl Metadata {
         let named = || existing().unwrap_or_else(|_| vacant());
         // ACLs may come before their user is added, and it then has them.
         let added = |is_administrator, secret: Option<&Secret>| match named() {
-            user if user.is_implicit && user.credentials.is_empty() => {
+            user if user.is_unclaimed() => {
                 let credentials = secret.cloned().map(Credential::of_secret).unwrap_or_default();
                 Ok(User { is_administrator, is_implicit: false, credentials, ..user })
             }
@@ -115,6 +115,10 @@ impl Metadata {
             Change::Grant(added) | Change::CreateAcls(added) => Ok(named().with(loaded(&added.grants)?)),
             Change::Revoke(removed) => existing()?.revoked(&loaded(&removed.grants)?),
             Change::DeleteAcls(removed) => Ok(named().without(&loaded(&removed.grants)?)),
+            Change::Restore(saved) => match (named(), User::from_stored(saved.clone())?) {
+                (user, saved) if user.is_unclaimed() => Ok(User { name: user.name, ..saved }.with(user.grants)),
+                (user, saved) => Ok(user.with(saved.grants)),
+            },
         }
     }
 }
@@ -139,7 +143,8 @@ pub(super) fn level_of_user(UserCommand { name, change, spares_administrators, .
             | Change::SetCredential(_)
             | Change::DeleteCredential(_)
             | Change::CreateAcls(_)
-            | Change::DeleteAcls(_),
+            | Change::DeleteAcls(_)
+            | Change::Restore(_),
         ) => false,
     };
     if is_old_name && is_old_change && !spares_administrators { FormatLevel::ONE } else { FormatLevel::TWO }

@@ -40,13 +40,18 @@ impl User {
         self.is_administrator && !self.credentials.is_empty()
     }
 
+    /// Whether it is only a name that has grants.
+    pub(super) fn is_unclaimed(&self) -> bool {
+        self.is_implicit && self.credentials.is_empty()
+    }
+
     pub(super) fn is_vacant(&self) -> bool {
-        self.is_implicit && self.credentials.is_empty() && self.grants.is_empty()
+        self.is_unclaimed() && self.grants.is_empty()
     }
 
     pub(super) fn checked(self) -> Result<Self> {
         let invalid = |why: &str| Err(ErrorKind::InvalidArgument.error(why));
-        if self.name == EVERYONE && !(self.is_implicit && self.credentials.is_empty()) {
+        if self.name == EVERYONE && (self.is_administrator || !self.is_unclaimed()) {
             return invalid("'*' stands for every user, and can only be given grants");
         }
         if self.name.contains(':') && !self.credentials.is_empty() {
@@ -140,7 +145,8 @@ impl User {
         Ok(self.without(&revoked))
     }
 
-    pub(in crate::metadata) fn to_stored(&self) -> stored::User {
+    /// Its stored form.
+    pub fn to_stored(&self) -> stored::User {
         let secret = Credential::as_secret(&self.credentials);
         let credentials = if secret.is_some() { &[][..] } else { &self.credentials };
         stored::User {

@@ -33,6 +33,8 @@ pub(super) fn describe(cluster: &Cluster, node: NodeLabel, readiness: Result<()>
             "max_format_level": member.max_format_level.to_string(),
             "primaries": load.primaries,
             "segments": load.active + load.sealed,
+            "used_bytes": cluster.used_bytes_of(member.id),
+            "free_bytes": cluster.free_bytes_of(member.id),
         })
     });
     json!({

@@ -37,9 +37,12 @@ pub(super) async fn list(delivery: &Delivery, who: &Principal, filter: &str, pag
 
 async fn row(delivery: &Delivery, who: &Principal, group: &GroupSummary, ranked: u64, deadline: Instant) -> Value {
     let mut described = timeout_at(deadline, delivery.describe_group(&group.name)).await.ok().and_then(Result::ok);
+    if let Some(described) = &mut described {
+        _ = timeout_at(deadline, delivery.date_lags(described)).await;
+    }
     let lag = match &mut described {
         Some(group) => Lag::of_what_is_seen(group, who),
-        None => Lag { at_least: ranked, doubt: Some("its coordinator or a range does not answer") },
+        None => Lag { at_least: ranked, time: None, doubt: Some("its coordinator or a range does not answer") },
     };
     let topics = BTreeSet::from_iter(described.iter().flat_map(|group| &group.ranges).map(|range| &range.topic));
     json!({
@@ -49,6 +52,7 @@ async fn row(delivery: &Delivery, who: &Principal, group: &GroupSummary, ranked:
         "more_topics": topics.len().saturating_sub(TOPICS_SHOWN),
         "topics": Vec::from_iter(topics.into_iter().take(TOPICS_SHOWN)),
         "lag": lag.at_least,
+        "lag_ms": lag.time.map(|time| time.as_millis() as u64),
         "doubt": lag.doubt,
     })
 }
@@ -57,6 +61,7 @@ async fn row(delivery: &Delivery, who: &Principal, group: &GroupSummary, ranked:
 pub(super) async fn describe(delivery: &Delivery, who: &Principal, name: &str, page: Page) -> Result<Value> {
     who.check(Need::Group(Describe, name)).await?;
     let mut group = delivery.describe_group(name).await?;
+    delivery.date_lags(&mut group).await;
     let lag = Lag::of_what_is_seen(&mut group, who);
     group.ranges.sort_by_key(|range| Reverse(range.lag.unwrap_or(u64::MAX)));
     let (shown, paging) = page.of(&group.ranges);
@@ -68,6 +73,7 @@ pub(super) async fn describe(delivery: &Delivery, who: &Principal, name: &str, p
             "committed": range.committed,
             "end": range.end,
             "lag": range.lag.unwrap_or(0),
+            "lag_ms": range.lag_time.map(|time| time.as_millis() as u64),
             "doubt": range.lag.is_none().then_some("the range is down"),
             "member": holder.map(|member| &member.id),
             "host": holder.map(|member| &member.host),
@@ -78,6 +84,7 @@ pub(super) async fn describe(delivery: &Delivery, who: &Principal, name: &str, p
         "kind": group.kind.to_string(),
         "members": group.members.len(),
         "lag": lag.at_least,
+        "lag_ms": lag.time.map(|time| time.as_millis() as u64),
         "doubt": lag.doubt,
         "ranges": Vec::from_iter(rows),
         "paging": paging,
@@ -86,6 +93,8 @@ pub(super) async fn describe(delivery: &Delivery, who: &Principal, name: &str, p
 
 struct Lag {
     at_least: u64,
+    /// The greatest of its ranges, if all are known.
+    time: Option<Duration>,
     /// Why the lag may be greater.
     doubt: Option<&'static str>,
 }
@@ -100,6 +109,7 @@ impl Lag {
         } else {
             group.ranges.iter().any(|range| range.lag.is_none()).then_some("a range is down")
         };
-        Self { at_least: group.ranges.iter().filter_map(|range| range.lag).fold(0, u64::saturating_add), doubt }
+        let time = group.ranges.iter().try_fold(Duration::ZERO, |most, range| Some(most.max(range.lag_time?)));
+        Self { time, at_least: group.ranges.iter().filter_map(|range| range.lag).fold(0, u64::saturating_add), doubt }
     }
 }

@@ -5,16 +5,21 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use rangelog_access::{Need, Principal};
-use rangelog_broker::ReadPath;
-use rangelog_cluster::{Cluster, Metadata, Range, Topic};
+use rangelog_broker::{ReadPath, TopicSize, Usage};
+use rangelog_cluster::{Metadata, Range, Topic};
 use rangelog_peer::NodeId;
-use rangelog_protocol::{Offset, Result, access::Permission, kafka_settings::KafkaSetting};
+use rangelog_protocol::{
+    Offset, Result,
+    access::Permission,
+    kafka_settings::{KafkaSetting, TAKES_DEAD_LETTERS},
+    topic::is_dead_letter_name,
+};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::query::Page;
+use super::query::{Page, Query};
 use crate::{Backend, shared::oldest_transactions};
 
 /// How long primaries have to bring the horizons up to date.
@@ -24,18 +29,25 @@ const PROBED_PER_TOPIC: usize = 64;
 /// Only this many of a range's newest sealed segments are drawn.
 const SEGMENTS_SHOWN: usize = 16;
 
-pub(super) async fn list(cluster: &Cluster, reads: &ReadPath, who: &Principal, filter: &str, page: Page) -> Value {
+pub(super) async fn list(backend: &Backend, who: &Principal, query: &Query) -> Result<Value> {
+    let Backend { cluster, reads, usage, .. } = backend;
     let metadata = cluster.metadata();
-    let filter = filter.to_lowercase();
-    let is_wanted = |name: &str| name.to_lowercase().contains(&filter) && who.sees_topic(name);
-    let topics = Vec::from_iter(metadata.topics().filter(|topic| is_wanted(&topic.name)));
-    let (shown, paging) = page.of(&topics);
+    let filter = query.text("filter").to_lowercase();
+    let only_letters = query.flag("letters")?;
+    let is_wanted = |topic: &Topic| {
+        let has_letters = || {
+            is_dead_letter_name(&topic.name) || topic.overrides.get(TAKES_DEAD_LETTERS).is_some_and(|it| it == "true")
+        };
+        topic.name.to_lowercase().contains(&filter) && (!only_letters || has_letters()) && who.sees_topic(&topic.name)
+    };
+    let topics = Vec::from_iter(metadata.topics().filter(|topic| is_wanted(topic)));
+    let (shown, paging) = query.page()?.of(&topics);
     let ranges = Vec::from_iter(shown.iter().map(|topic| ranges_of(&metadata, topic)));
     let probes =
         shown.iter().zip(&ranges).map(|(topic, all)| probe(reads, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
-    join_all(Vec::from_iter(probes)).await;
+    let (_, sizes) = join(join_all(Vec::from_iter(probes)), sizes_of(usage, shown)).await;
     let has_leader = cluster.leader().is_some();
-    let rows = shown.iter().zip(&ranges).map(|(topic, ranges)| {
+    let rows = shown.iter().zip(&ranges).zip(sizes).map(|((topic, ranges), size)| {
         let under_replicated = ranges.iter().map(|range| metadata.under_replicated_in(range));
         let records = ranges.iter().map(|range| metadata.records_from(range, range.start, end_of(reads, range)));
         json!({
@@ -44,10 +56,12 @@ pub(super) async fn list(cluster: &Cluster, reads: &ReadPath, who: &Principal, f
             "elastic": topic.lineage.is_some(),
             "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
             "records": records.fold(0, u64::saturating_add),
+            "bytes": size.bytes,
+            "mirror": topic.mirror,
             "under_replicated": has_leader.then(|| under_replicated.sum::<u64>()),
         })
     });
-    json!({ "topics": Vec::from_iter(rows), "paging": paging })
+    Ok(json!({ "topics": Vec::from_iter(rows), "paging": paging }))
 }
 
 pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, page: Page) -> Result<Value> {
@@ -55,7 +69,8 @@ pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, pag
     let metadata = backend.cluster.metadata();
     let ranges = ranges_of(&metadata, &topic);
     let (shown, paging) = page.of(&ranges);
-    probe(&backend.reads, &topic, shown).await;
+    let ((), mut sizes) = join(probe(&backend.reads, &topic, shown), sizes_of(&backend.usage, &[&topic])).await;
+    let size = sizes.remove(0);
     let oldest = oldest_transactions(&backend.reads, who, shown, backend.runtime.now_ms()).await;
     let has_leader = backend.cluster.leader().is_some();
     let states = ranges.iter().filter_map(|range| state(&metadata, range, has_leader).chars().next());
@@ -76,6 +91,11 @@ pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, pag
         "name": topic.name,
         "replicas": topic.replicas,
         "elastic": topic.lineage.is_some(),
+        "topic_id": topic.id.0,
+        "mirror": topic.mirror,
+        "bytes": size.bytes,
+        "node_bytes": Vec::from_iter(size.by_node),
+        "overrides": sees_settings.then_some(&topic.overrides),
         "compacted": topic.settings.compaction.is_some(),
         "settings": BTreeMap::from_iter(settings.filter(|_| sees_settings)),
         "active_ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
@@ -91,6 +111,11 @@ pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, pag
 /// A topic's ranges, by number.
 pub(super) fn ranges_of(metadata: &Metadata, topic: &Topic) -> Vec<Arc<Range>> {
     topic.ranges.ids().filter_map(|id| metadata.range(id).cloned()).collect()
+}
+
+/// A node that hangs does not hold up the page.
+async fn sizes_of(usage: &Usage, topics: &[&Arc<Topic>]) -> Vec<TopicSize> {
+    timeout(2 * PROBE_TIMEOUT, usage.sizes(topics)).await.unwrap_or_else(|_| vec![TopicSize::default(); topics.len()])
 }
 
 async fn probe(reads: &ReadPath, topic: &Topic, ranges: &[Arc<Range>]) {

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangelog_cluster::Metadata;
-use rangelog_delivery::{inherited_positions, position_number};
+use rangelog_delivery::{COPIED_EPOCH, inherited_positions, position_number};
 use rangelog_peer::messages::{ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest, ClassicRange};
 use rangelog_protocol::{Offset, TopicId, access::Permission};
 use rangelog_runtime::Sabotage;
@@ -232,7 +232,7 @@ fn row(position: &ClassicPosition) -> FetchedPartition {
     FetchedPartition {
         index: position.range as i32,
         offset: position.offset.unwrap_or(-1),
-        leader_epoch: position.leader_epoch.unwrap_or(-1),
+        leader_epoch: position.leader_epoch.filter(|&epoch| epoch != COPIED_EPOCH).unwrap_or(-1),
         metadata: position.metadata.clone().unwrap_or_default(),
         error: Code::None,
     }

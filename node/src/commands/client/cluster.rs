@@ -122,10 +122,23 @@ fn status(status: &ClusterStatus) -> String {
             or_dash(node.max_format_level),
             size(node.stored_bytes),
             or_dash(node.free_bytes.map(size)),
+            or_dash(node.used_bytes.map(size)),
         ]
     });
     let nodes = table(
-        ["NODE", "STATE", "RACK", "ADDRESS", "PRIMARIES", "SEGMENTS", "VERSION", "READS LEVEL", "SEALED", "FREE"],
+        [
+            "NODE",
+            "STATE",
+            "RACK",
+            "ADDRESS",
+            "PRIMARIES",
+            "SEGMENTS",
+            "VERSION",
+            "READS LEVEL",
+            "SEALED",
+            "FREE",
+            "USED",
+        ],
         rows,
     );
     let ClusterStatus { cluster_id, under_replicated, format_level, .. } = status;

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::bail;
 use clap::{Args, Subcommand};
-use rangelog_client::{GroupDescription, GroupReset, GroupSummary, ResetRange, ResetTo, Start};
+use futures::{StreamExt, TryStreamExt, stream};
+use rangelog_client::{Client, ErrorKind, GroupDescription, GroupReset, GroupSummary, ResetRange, ResetTo};
+use serde::Serialize;
 use serde_json::json;
 
 use super::{Report, setting, start};
-use crate::commands::text::{counted, or_dash, printable, table};
+use crate::commands::text::{age, counted, or_dash, printable, table};
+
+const GROUPS_AT_ONCE: usize = 32;
 
 const SETTINGS: &str = "\
 Settings of a share group, with their defaults:
@@ -22,9 +25,15 @@ Kafka's other settings of share groups and consumer groups are taken too.";
 
 #[derive(Subcommand)]
 pub(crate) enum GroupCommand {
-    /// List every group: native ones, those of Kafka's clients, and queues
+    /// List every group with its lag: native ones, those of Kafka's clients, and queues
     #[command(after_help = "Example:\n  rangelog group list --json")]
-    List(Report),
+    List {
+        /// Leave out the lag, which takes a request for each group
+        #[arg(long)]
+        no_lag: bool,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Show a group's members, and its position and lag in each range
     #[command(after_help = "Example:\n  rangelog group describe billing")]
     Describe(OneGroup),
@@ -53,7 +62,7 @@ pub(crate) enum GroupCommand {
         #[arg(long, value_name = "N")]
         range: Option<u32>,
         /// Where to. A time is written 2026-01-31T09:00:00Z, 2026-01-31 or 15m (ago); a plain number is an offset
-        #[arg(long, value_name = "start|end|TIME|OFFSET", value_parser = destination)]
+        #[arg(long, value_name = "start|end|TIME|OFFSET", value_parser = start::to)]
         to: ResetTo,
         /// Only show what would be done. The group may have members
         #[arg(long)]
@@ -74,22 +83,20 @@ pub(crate) struct OneGroup {
     report: Report,
 }
 
-fn destination(text: &str) -> anyhow::Result<ResetTo> {
-    match (text.trim().parse(), start::parse(text)) {
-        (Ok(offset), _) => Ok(ResetTo::Offset(offset)),
-        (_, Ok(Start::Beginning)) => Ok(ResetTo::Beginning),
-        (_, Ok(Start::End)) => Ok(ResetTo::End),
-        (_, Ok(Start::Time(timestamp))) => Ok(ResetTo::Time(timestamp)),
-        _ => {
-            bail!("write start, end, an offset, or a time like 2026-01-31T09:00:00Z, 2026-01-31 or 15m (that long ago)")
-        }
-    }
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    summary: GroupSummary,
+    lag: Option<u64>,
+    lag_ms: Option<u64>,
 }
 
 impl GroupCommand {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::List(report) => report.print(&report.target.client()?.list_groups().await?, |groups| listing(groups)),
+            Self::List { no_lag, report } => {
+                report.print(&list(&report.target.client()?, no_lag).await?, |groups| listing(groups))
+            }
             Self::Describe(OneGroup { group, report }) => {
                 report.print(&report.target.client()?.describe_group(&group).await?, description)
             }
@@ -115,9 +122,31 @@ impl GroupCommand {
     }
 }
 
-fn listing(groups: &[GroupSummary]) -> String {
-    let row = |it: &GroupSummary| [it.group.clone(), it.kind.to_string(), it.members.to_string()];
-    table(["GROUP", "KIND", "MEMBERS"], groups.iter().map(row))
+async fn list(client: &Client, no_lag: bool) -> rangelog_client::Result<Vec<Listed>> {
+    let listed = stream::iter(client.list_groups().await?).map(async |summary| {
+        let described = if no_lag { None } else { Some(client.describe_group(&summary.group).await) };
+        let (lag, lag_ms) = match described.transpose() {
+            Ok(group) => group.map_or((None, None), |group| (group.lag(), group.lag_ms())),
+            // A group may have been deleted since, and the right to list one is not the right to describe it.
+            Err(error) if matches!(error.kind(), ErrorKind::UnknownGroup | ErrorKind::PermissionDenied) => (None, None),
+            Err(error) => return Err(error),
+        };
+        Ok(Listed { summary, lag, lag_ms })
+    });
+    listed.buffered(GROUPS_AT_ONCE).try_collect().await
+}
+
+fn listing(groups: &[Listed]) -> String {
+    let row = |Listed { summary, lag, lag_ms }: &Listed| {
+        [
+            summary.group.clone(),
+            summary.kind.to_string(),
+            summary.members.to_string(),
+            or_dash(*lag),
+            or_dash(lag_ms.map(age)),
+        ]
+    };
+    table(["GROUP", "KIND", "MEMBERS", "LAG", "BEHIND"], groups.iter().map(row))
 }
 
 fn description(group: &GroupDescription) -> String {
@@ -130,11 +159,12 @@ fn description(group: &GroupDescription) -> String {
             or_dash(range.lag),
             or_dash(range.member.as_ref()),
             or_dash(range.host.as_ref()),
+            or_dash(range.lag_ms.map(age)),
         ]
     });
-    let ranges = table(["TOPIC", "RANGE", "COMMITTED", "END", "LAG", "MEMBER", "HOST"], ranges);
+    let ranges = table(["TOPIC", "RANGE", "COMMITTED", "END", "LAG", "MEMBER", "HOST", "BEHIND"], ranges);
     let members = counted(group.members.len() as u64, "member");
-    let lag = or_dash(group.ranges.iter().map(|range| range.lag).sum::<Option<u64>>());
+    let lag = or_dash(group.lag());
     let skipped =
         if group.skipped > 0 { format!(", {} skipped", counted(group.skipped, "record")) } else { String::new() };
     let settings = if group.settings.is_empty() { String::new() } else { settings_table(&group.settings) + "\n" };
@@ -148,16 +178,4 @@ fn settings_table(settings: &BTreeMap<String, String>) -> String {
 fn moves(ranges: &[ResetRange]) -> String {
     let row = |it: &ResetRange| [it.range.to_string(), or_dash(it.before), it.after.to_string()];
     table(["RANGE", "BEFORE", "AFTER"], ranges.iter().map(row))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_plain_number_is_an_offset_and_a_misspelt_word_is_refused() {
-        assert_eq!(destination("1000").ok(), Some(ResetTo::Offset(1000)));
-        assert_eq!(destination("1970-01-02").ok(), Some(ResetTo::Time(86_400_000)));
-        assert!(["begin", "-1", "1.5", ""].into_iter().all(|text| destination(text).is_err()));
-    }
 }

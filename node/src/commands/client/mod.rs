@@ -5,8 +5,10 @@ mod cluster;
 mod consume;
 mod group;
 mod held;
-mod input;
+mod lines;
 mod login;
+mod mirror;
+mod output;
 mod produce;
 mod queue;
 mod quota;
@@ -47,10 +49,13 @@ pub(crate) enum ClientCommand {
     /// List, describe and abort transactions
     #[command(subcommand)]
     Transaction(transaction::TransactionCommand),
+    /// Copy topics from Kafka or another cluster, with their offsets and their groups' positions
+    #[command(subcommand)]
+    Mirror(mirror::MirrorCommand),
     /// See the nodes, remove one, or recover from losing most of them
     #[command(subcommand)]
     Cluster(cluster::ClusterCommand),
-    /// Add, list and delete users, and change their passwords
+    /// Add, list, delete, export and import users, and change their passwords
     #[command(subcommand)]
     User(user::UserCommand),
     /// Grant, revoke and list what users may do
@@ -70,6 +75,7 @@ impl ClientCommand {
             Self::Group(command) => command.run().await,
             Self::Queue(command) => return command.run().await,
             Self::Transaction(command) => command.run().await,
+            Self::Mirror(command) => command.run().await,
             Self::Cluster(command) => command.run().await,
             Self::User(command) => command.run().await,
             Self::Acl(command) => command.run().await,
@@ -112,8 +118,17 @@ pub(crate) struct Report {
 
 impl Report {
     fn print<T: Serialize>(&self, result: &T, text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+        self.print_to(io::stdout(), result, text)
+    }
+
+    fn print_to<T: Serialize>(
+        &self,
+        mut out: impl Write,
+        result: &T,
+        text: impl FnOnce(&T) -> String,
+    ) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string(result)? } else { text(result) };
-        Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+        Ok(writeln!(out, "{}", text.trim_end())?)
     }
 }
 
@@ -124,6 +139,15 @@ enum Format {
     Lines,
     /// A line is a JSON object, with key, value, headers and timestamp
     Json,
+}
+
+impl From<Format> for rangelog_protocol::lines::Format {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Lines => Self::Lines,
+            Format::Json => Self::Json,
+        }
+    }
 }
 
 fn address(text: &str) -> rangelog_client::Result<String> {

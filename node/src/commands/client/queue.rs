@@ -9,11 +9,12 @@ use std::{
 use anyhow::{Context, anyhow};
 use clap::{Args, Subcommand};
 use rangelog_client::{Client, Job, Taken};
+use rangelog_protocol::lines::Tail;
 use rangelog_protocol::units::{format_duration, parse_duration};
 use serde_json::json;
 
 use super::{Report, positive_duration, sink::Sink};
-use crate::commands::{json, text::counted};
+use crate::commands::{client::lines, text::counted};
 
 const WAIT_RAN_OUT: u8 = 3;
 
@@ -130,7 +131,10 @@ impl Take {
     /// Adds the receipts of the records that the output has received, and waits for that if they are to be used.
     async fn print<'a>(&self, jobs: &'a [Job], received: &mut Vec<&'a str>) -> io::Result<()> {
         let mut sink = Sink::open()?;
-        jobs.iter().try_for_each(|job| sink.push(&*job.receipt, |out| json::write_job(out, job)))?;
+        for job in jobs {
+            let tail = Tail::Taken { receipt: &job.receipt, attempt: job.attempt, skipped: job.skipped };
+            sink.push(&*job.receipt, |out| lines::written(&job.topic, &job.record).to(out, tail))?;
+        }
         sink.flush(|receipt| received.push(receipt)).await?;
         match jobs {
             _ if !self.ack || sink.in_doubt() == 0 => Ok(()),

@@ -1,8 +1,13 @@
 //! `rangelog topic`.
 
+use std::collections::BTreeMap;
+
 use clap::{ArgGroup, Args, Subcommand};
-use rangelog_client::{RangeDescription, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions};
+use rangelog_client::{
+    Client, RangeDescription, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions, TopicSize,
+};
 use rangelog_protocol::tiering;
+use serde::Serialize;
 use serde_json::json;
 
 use super::{Report, setting, transfer};
@@ -54,10 +59,10 @@ pub(crate) enum TopicCommand {
         #[command(flatten)]
         report: Report,
     },
-    /// List every topic
+    /// List every topic, with its size
     #[command(after_help = "Example:\n  rangelog topic list --json")]
     List(Report),
-    /// Show a topic's settings and ranges. With --json, its segments too
+    /// Show a topic's settings, size and ranges. With --json, its segments too
     #[command(after_help = "Example:\n  rangelog topic describe orders --json")]
     Describe(OneTopic),
     /// Add ranges, or change the number of copies or a setting
@@ -154,6 +159,14 @@ impl From<Options> for TopicOptions {
     }
 }
 
+#[derive(Serialize)]
+struct Measured<T> {
+    #[serde(flatten)]
+    topic: T,
+    #[serde(flatten)]
+    size: TopicSize,
+}
+
 impl TopicCommand {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         match self {
@@ -162,9 +175,16 @@ impl TopicCommand {
                     report.target.client()?.create_topic(&name, TopicOptions::from(options).elastic(elastic)).await?;
                 report.print(&topic, |topic| changed("Created", &name, topic))
             }
-            Self::List(report) => report.print(&report.target.client()?.list_topics().await?, |topics| listing(topics)),
+            Self::List(report) => {
+                let client = report.target.client()?;
+                let (topics, mut sizes) = (client.list_topics().await?, sizes(&client, None).await);
+                let measured = |topic: Topic| Measured { size: sizes.remove(&topic.name).unwrap_or_default(), topic };
+                report.print(&Vec::from_iter(topics.into_iter().map(measured)), |topics| listing(topics))
+            }
             Self::Describe(OneTopic { name, report }) => {
-                report.print(&report.target.client()?.describe_topic(&name).await?, description)
+                let client = report.target.client()?;
+                let (topic, mut sizes) = (client.describe_topic(&name).await?, sizes(&client, Some(&name)).await);
+                report.print(&Measured { topic, size: sizes.remove(&name).unwrap_or_default() }, description)
             }
             Self::Alter { name, options, report } => {
                 let topic = report.target.client()?.alter_topic(&name, options.into()).await?;
@@ -205,6 +225,11 @@ impl TopicCommand {
     }
 }
 
+/// The rest of the answer is of use without them, and during a rolling upgrade some nodes cannot give them.
+async fn sizes(client: &Client, topic: Option<&str>) -> BTreeMap<String, TopicSize> {
+    client.topic_sizes(topic).await.unwrap_or_default()
+}
+
 fn changed(verb: &str, name: &str, topic: &Topic) -> String {
     format!("{verb} topic {name}: {}.", shape(topic.elastic, topic.ranges, topic.replicas))
 }
@@ -217,13 +242,26 @@ fn both(ranges: &[u32]) -> String {
     list(ranges).replace(',', " and ")
 }
 
-fn listing(topics: &[Topic]) -> String {
-    let kind = |topic: &Topic| if topic.elastic { "elastic" } else { "partitioned" }.to_owned();
-    let row = |topic: &Topic| [topic.name.clone(), topic.ranges.to_string(), topic.replicas.to_string(), kind(topic)];
-    table(["TOPIC", "RANGES", "REPLICAS", "KIND"], topics.iter().map(row))
+fn listing(topics: &[Measured<Topic>]) -> String {
+    let kind = |topic: &Topic| match topic {
+        Topic { mirror: Some(_), .. } => "mirrored",
+        Topic { elastic: true, .. } => "elastic",
+        _ => "partitioned",
+    };
+    let row = |it: &Measured<Topic>| {
+        let Topic { name, ranges, replicas, .. } = &it.topic;
+        [
+            name.clone(),
+            ranges.to_string(),
+            replicas.to_string(),
+            kind(&it.topic).to_owned(),
+            or_dash(it.size.bytes.map(size)),
+        ]
+    };
+    table(["TOPIC", "RANGES", "REPLICAS", "KIND", "SIZE"], topics.iter().map(row))
 }
 
-fn description(topic: &TopicDescription) -> String {
+fn description(Measured { topic, size: TopicSize { bytes, node_bytes, .. } }: &Measured<TopicDescription>) -> String {
     let settings = table(["SETTING", "VALUE"], topic.settings.clone().into_iter().map(Into::into));
     let ranges = topic.ranges.iter().map(|range| {
         [
@@ -260,7 +298,10 @@ fn description(topic: &TopicDescription) -> String {
         topic.ranges.iter().filter_map(|range| Some(format!("{}\n", range.error.as_ref()?))).collect();
     let active = topic.ranges.iter().filter(|range| range.state == State::Active).count();
     let shape = shape(topic.elastic, active as u32, topic.replicas);
-    format!("Topic {}: {shape}\n\n{settings}\n{ranges}\n{problems}", topic.name)
+    let mirror = topic.mirror.iter().map(|name| format!("Only mirror {name} writes it, until that is promoted.\n"));
+    let notes = String::from_iter(mirror.chain(bytes.map(|bytes| format!("One copy takes {}.\n", size(bytes)))));
+    let nodes = table(["NODE", "HOLDS"], node_bytes.iter().map(|(node, &bytes)| [node.to_string(), size(bytes)]));
+    format!("Topic {}: {shape}\n{notes}\n{settings}\n{ranges}\n{nodes}\n{problems}", topic.name)
 }
 
 fn assignment(range: &RangeDescription) -> Option<[String; 3]> {

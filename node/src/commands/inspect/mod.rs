@@ -11,14 +11,17 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use rangelog_cluster::Stored;
-use rangelog_protocol::{NodeLabel, batch::Records};
+use rangelog_protocol::{
+    lines::{Tail, Written},
+    {NodeLabel, batch::Records},
+};
 use rangelog_replication::{Store, StoreConfig};
 use rangelog_runtime::Runtime;
 use serde_json::json;
 
 use self::{copies::Copy, overlay::Overlay};
 use super::{
-    json, progress,
+    progress,
     text::{counted, or_dash, table},
 };
 
@@ -118,7 +121,8 @@ impl Inspect {
             copy.read(store, |copy, batch| {
                 for record in Records::new([batch.clone()], copy.start) {
                     let (offset, record) = record?;
-                    json::write_plain(&mut out, topic, copy.range.unwrap_or_default(), offset.0, &record)?;
+                    Written::of(topic, copy.range.unwrap_or_default(), offset.0, &record)
+                        .to(&mut out, Tail::Plain {})?;
                 }
                 Ok(())
             })

@@ -44,6 +44,11 @@ const CROWDED: usize = MAX_PRODUCERS / 8 * 7;
 /// How long a producer must be idle to make room. Clients have stopped retrying by then.
 const CROWDED_EXPIRY: Duration = Duration::from_secs(300);
 
+/// Producers of [one request](Sequence::of_one_request) come by the thousand, and must not crowd out the others. Beyond
+/// the first number they are forgotten early, and beyond the second none is let in.
+const CROWDED_BY_REQUESTS: usize = MAX_PRODUCERS / 2;
+const MAX_WITH_REQUESTS: usize = MAX_PRODUCERS / 4 * 3;
+
 /// How a producer numbers its batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Numbering {
@@ -168,6 +173,11 @@ impl Producer {
         Self { epoch, idleness, batches: VecDeque::with_capacity(1) }
     }
 
+    fn is_of_one_request(&self) -> bool {
+        let only = Sequence::of_one_request(0);
+        self.epoch == only.epoch && self.batches[0].first == only.first
+    }
+
     fn forget_old_batches(&mut self) {
         let firsts = || self.batches.iter().map(|batch| batch.first);
         let batches = 1 + firsts().zip(firsts().skip(1)).filter(|(earlier, later)| earlier != later).count();
@@ -190,6 +200,11 @@ impl ProducerTable {
         let Some(producer) = self.producers.get(&Key { id, partition }) else {
             return if !may_begin {
                 refuse(ErrorKind::UnknownProducer, "the range has no earlier batch of it; begin again at 0".into())
+            } else if sequence == Sequence::of_one_request(id) && self.producers.len() >= MAX_WITH_REQUESTS {
+                let why = format!(
+                    "the range remembers {MAX_WITH_REQUESTS} idempotency keys; put more records in each request"
+                );
+                Err(ErrorKind::Overloaded.error(why))
             } else if self.producers.len() >= MAX_PRODUCERS {
                 refuse(ErrorKind::Overloaded, format!("the range has {MAX_PRODUCERS} active producers; reuse ids"))
             } else {
@@ -323,17 +338,19 @@ impl ProducerTable {
     /// Forgets the producers that have been idle for too long, and in a crowded table those idle longest.
     pub fn expire(&mut self, now: Instant) {
         self.transactions.expire(now);
-        self.forget_idle(PRODUCER_EXPIRY, ALWAYS_KEPT, now);
-        self.forget_idle(CROWDED_EXPIRY, if self.check_size().is_ok() { CROWDED } else { 0 }, now);
+        self.forget_idle(PRODUCER_EXPIRY, ALWAYS_KEPT, now, |_| true);
+        self.forget_idle(CROWDED_EXPIRY, CROWDED_BY_REQUESTS, now, Producer::is_of_one_request);
+        self.forget_idle(CROWDED_EXPIRY, if self.check_size().is_ok() { CROWDED } else { 0 }, now, |_| true);
     }
 
-    /// Forgets those that have been idle for `limit`, the longest idle first, until only `kept` are left.
-    fn forget_idle(&mut self, limit: Duration, kept: usize, now: Instant) {
+    /// Forgets those that `may_go` and have been idle for `limit`, the longest idle first, until only `kept` are left.
+    fn forget_idle(&mut self, limit: Duration, kept: usize, now: Instant, may_go: fn(&Producer) -> bool) {
         let surplus = self.producers.len().saturating_sub(kept);
         if surplus == 0 {
             return;
         }
-        let idle = self.producers.iter().map(|(&key, producer)| (producer.idleness.at(now), key));
+        let candidates = self.producers.iter().filter(|(_, producer)| may_go(producer));
+        let idle = candidates.map(|(&key, producer)| (producer.idleness.at(now), key));
         let mut expired = Vec::from_iter(idle.filter(|&(idle, _)| idle >= limit));
         expired.sort_unstable();
         for (_, key) in expired.iter().rev().take(surplus) {

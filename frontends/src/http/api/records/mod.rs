@@ -1,4 +1,4 @@
-//! A screenful of committed records: a page of one range, or the newest of a topic.
+//! A screenful of committed records: a page of one range, the newest of a topic, or those that a search finds.
 //!
 //! Promise: a page has no holes, and names its own bounds. So paging either way from it reaches every record.
 
@@ -8,17 +8,29 @@ mod tail;
 
 use std::sync::Arc;
 
+use rangelog_access::Principal;
 use rangelog_broker::ReadPath;
 use rangelog_cluster::{Range, Topic};
-use rangelog_protocol::{ErrorKind, Offset, Result};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result,
+    batch::{Record, Records},
+    cursor::Cursor,
+};
 use serde_json::{Value, json};
 
-use self::scan::Scanner;
+use self::{
+    scan::Scanner,
+    shown::{ALONE, IN_A_LIST, shown},
+};
 use super::{
     query::Query,
     topics::{end_of, ranges_of, stable_of},
 };
-use crate::Backend;
+use crate::{
+    Backend,
+    http::records::{Collected, Limits, Search, collect},
+    native::invalid,
+};
 
 const RECORDS_SHOWN: usize = 50;
 
@@ -41,6 +53,38 @@ pub(super) async fn browse(backend: &Backend, name: &str, query: &Query) -> Resu
     // A browser asks for no rows to learn whether the page that it has is still good.
     let rows = query.number("rows")?.unwrap_or(RECORDS_SHOWN).min(RECORDS_SHOWN);
     page(&backend.reads, &topic, range, edge, rows).await
+}
+
+/// The next few records that match. The browser goes on from the cursor.
+pub(super) async fn search(backend: &Backend, who: &Principal, query: &Query) -> Result<Value> {
+    let search = Search::parse(query.name("topic")?, query, backend.runtime.now_ms())?;
+    let limits = Limits { records: RECORDS_SHOWN, bytes: usize::MAX };
+    let render = |range, offset, record: &Record, _: &Cursor| (shown(range, offset, record, IN_A_LIST), 0);
+    let Collected { records, searched, cursor, at_end, .. } = collect(backend, who, search, limits, render).await?;
+    Ok(json!({ "records": records, "searched": searched, "cursor": cursor, "at_end": at_end }))
+}
+
+/// One record, at far greater length than in a list.
+pub(super) async fn one(backend: &Backend, query: &Query) -> Result<Value> {
+    let (_, range, offset, record) = find(backend, query).await?;
+    Ok(json!({ "records": [shown(range, offset, &record, ALONE)] }))
+}
+
+/// The committed record at a topic, a range and an offset.
+pub(super) async fn find(backend: &Backend, query: &Query) -> Result<(Arc<Topic>, u32, Offset, Record)> {
+    let topic = backend.topics.get(query.name("topic")?).await?;
+    let (range, offset) = query
+        .number("range")?
+        .zip(query.number("offset")?.map(Offset))
+        .ok_or_else(|| invalid("name a range and an offset"))?;
+    let batches = backend.reads.read_range(&topic, range, offset, 1).await?.batches;
+    let work = batches.clone();
+    let first =
+        backend.reads.memory.decode(&batches, move || Records::new(work, offset).kept().next()).await.transpose()?;
+    let absent =
+        || ErrorKind::OffsetOutOfRange.error(format!("range {range} has no committed record at offset {offset}"));
+    let (_, record) = first.filter(|&(at, _)| at == offset).ok_or_else(absent)?;
+    Ok((topic, range, offset, record))
 }
 
 #[derive(Clone, Copy)]

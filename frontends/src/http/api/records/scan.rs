@@ -10,7 +10,7 @@ use rangelog_protocol::{
 };
 use serde_json::Value;
 
-use super::shown::shown;
+use super::shown::{IN_A_LIST, shown};
 
 const READ_BYTES: usize = 256 << 10;
 /// Once one answer has read this much, each scan stops at its first chance.
@@ -146,5 +146,5 @@ fn decode(range: u32, batches: &[Batch], among: Range<Offset>, keep: Keep) -> Re
         }
         kept.push_back((offset, record));
     }
-    Ok(kept.into_iter().map(|(offset, record)| (offset, shown(range, offset, &record))).collect())
+    Ok(kept.into_iter().map(|(offset, record)| (offset, shown(range, offset, &record, IN_A_LIST))).collect())
 }

@@ -1,26 +1,36 @@
 //! One record as the browser gets it. Long fields are cut.
 
 use bytes::Bytes;
-use rangelog_protocol::{Offset, batch::Record};
+use rangelog_protocol::{Offset, batch::Record, topic::check_name};
 use serde_json::{Value, json};
 
-const FIELD_BYTES: usize = 1024;
-const HEADER_BYTES: usize = 128;
-const HEADERS_SHOWN: usize = 16;
+use crate::http::api::letters::Origin;
 
-pub(super) fn shown(range: u32, offset: Offset, record: &Record) -> Value {
-    let headers = record.headers.iter().take(HEADERS_SHOWN).map(|header| {
-        let name = &header.name[..header.name.floor_char_boundary(HEADER_BYTES)];
-        json!([name, field(header.value.as_ref(), HEADER_BYTES)])
+/// How much of a record is shown.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    field_bytes: usize,
+    header_bytes: usize,
+    headers: usize,
+}
+
+pub(super) const IN_A_LIST: Extent = Extent { field_bytes: 1024, header_bytes: 128, headers: 16 };
+pub(super) const ALONE: Extent = Extent { field_bytes: 256 << 10, header_bytes: 2048, headers: 128 };
+
+pub(super) fn shown(range: u32, offset: Offset, record: &Record, extent: Extent) -> Value {
+    let headers = record.headers.iter().take(extent.headers).map(|header| {
+        let name = &header.name[..header.name.floor_char_boundary(extent.header_bytes)];
+        json!([name, field(header.value.as_ref(), extent.header_bytes)])
     });
     json!({
         "range": range,
         "offset": offset,
         "timestamp": record.timestamp,
-        "key": field(record.key.as_ref(), FIELD_BYTES),
-        "value": field(record.value.as_ref(), FIELD_BYTES),
+        "key": field(record.key.as_ref(), extent.field_bytes),
+        "value": field(record.value.as_ref(), extent.field_bytes),
         "headers": Vec::from_iter(headers),
-        "more_headers": record.headers.len().saturating_sub(HEADERS_SHOWN),
+        "more_headers": record.headers.len().saturating_sub(extent.headers),
+        "letter_of": Origin::of(record).map(|origin| origin.topic).filter(|topic| check_name(topic).is_ok()),
     })
 }
 

@@ -19,6 +19,7 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use clap::Args;
 use rangelog_client::{Client, Compression, Delivery, Error, ErrorKind, Producer, Record};
+use rangelog_protocol::lines::Input;
 use rangelog_protocol::{
     topic::{TopicSettings, check_name},
     units::format_size,
@@ -26,7 +27,7 @@ use rangelog_protocol::{
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::{Format, Target, input::Input, positive_duration};
+use super::{Format, Target, lines, positive_duration};
 use crate::commands::{progress, text::counted};
 
 /// Records move between the stages in chunks of at most this many.
@@ -91,7 +92,7 @@ impl Produce {
         if self.transaction {
             return self.store_whole(&client).await;
         }
-        let input = Input::new(self.open_input()?, self.format);
+        let input = Input::new(self.open_input()?, self.format.into());
         let (parsed, chunks) = mpsc::channel(1);
         thread::spawn(move || parse(input, &parsed));
 
@@ -206,9 +207,9 @@ impl Produce {
 fn parse(mut input: Input<impl Read>, parsed: &mpsc::Sender<Chunk>) {
     let mut records = Vec::new();
     let ended = loop {
-        match input.next() {
-            Ok(Some((line, record))) => records.push((line, record)),
-            ended => break ended.map(drop),
+        match input.next_record() {
+            Ok(Some((number, line))) => records.push((number, lines::record(line))),
+            ended => break ended.map(drop).map_err(Into::into),
         }
         let is_due = records.len() == CHUNK_RECORDS || !input.has_more_at_hand();
         if is_due && parsed.blocking_send((mem::take(&mut records), Ok(()))).is_err() {

@@ -36,7 +36,7 @@ impl Produce {
             None => spooled(io::stdin())?,
         };
         let bytes = file.metadata()?.len();
-        let input = Input::new(progress::of_bytes(bytes, "producing").wrap_read(file), self.format);
+        let input = Input::new(progress::of_bytes(bytes, "producing").wrap_read(file), self.format.into());
         let (parsed, chunks) = mpsc::channel(1);
         thread::spawn(move || parse(input, &parsed));
 

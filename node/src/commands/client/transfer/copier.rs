@@ -16,11 +16,12 @@ use rangelog_protocol::{
     Offset,
     batch::{BatchBuilder, Record},
     cursor::Cursor,
+    lines::{Tail, Written},
     topic::MAX_BATCH_BYTES,
 };
 
 use super::{file::Writer, manifest::Manifest};
-use crate::commands::{json, progress};
+use crate::commands::progress;
 
 pub(super) struct Copier<'a> {
     client: &'a Client,
@@ -137,7 +138,7 @@ impl<'a> Copier<'a> {
              their offsets, use `rangelog consume --format json`"
         );
         self.line.clear();
-        json::write_plain(&mut self.line, self.topic, range, offset, &record)?;
+        Written::of(self.topic, range, offset, &record).to(&mut self.line, Tail::Plain {})?;
         self.records += 1;
         writer.line(&self.line).with_context(self.cannot_write)
     }

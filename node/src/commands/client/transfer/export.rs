@@ -1,14 +1,13 @@
 //! `rangelog topic export`. The file appears only once it is whole and durable.
 
 use std::{
-    fs::File,
     io::{BufWriter, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use clap::Args;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::OptionFuture, stream};
 use rangelog_client::{Client, ErrorKind, GroupKind, RangeDescription, State};
 use serde_json::json;
 
@@ -18,7 +17,10 @@ use super::{
     manifest::{Group, Manifest, SavedRange},
 };
 use crate::commands::{
-    client::{Report, held},
+    client::{
+        Report, held,
+        output::{Output, unexcused},
+    },
     process::StopRequests,
 };
 
@@ -31,12 +33,13 @@ const GROUPS_AT_ONCE: usize = 32;
 or in a compacted topic, a later record of the same key. It has only committed records, so the command first waits for
 the transactions that are open.
 
-Example:
-  rangelog topic export orders orders.export")]
+Examples:
+  rangelog topic export orders orders.export
+  rangelog topic export orders - | gzip > orders.export.gz")]
 pub(crate) struct Export {
     /// The topic
     name: String,
-    /// The file to write. One that exists is replaced, once the new one is whole
+    /// The file to write, or - for standard output. One that exists is replaced, once the new one is whole
     file: PathBuf,
     /// Do not wait for open transactions, and leave out the records that they hold back
     #[arg(long)]
@@ -49,14 +52,11 @@ impl Export {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let client = self.report.target.client()?;
         let path = &self.file;
-        let is_file = path.as_os_str() != "-" && path.metadata().map_or(true, |found| found.is_file());
-        ensure!(is_file, "{path:?} is not a regular file; name one");
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let cannot_write = || format!("cannot write {path:?}; name a file in a writable directory that has room");
-        // A signal must not end the process before the draft is removed.
-        let mut stop = StopRequests::listen()?;
-        let draft = tempfile::Builder::new().suffix(".partial").tempfile_in(folder).with_context(cannot_write)?;
-
+        let cannot_write = || format!("cannot write {path:?}");
+        let output = Output::open(path)?;
+        // A signal must not end the process before a draft is removed. It must end one that is stuck on a full pipe.
+        let stop = matches!(output, Output::Draft { .. }).then(StopRequests::listen).transpose()?;
+        let stopped = OptionFuture::from(stop.map(async |mut stop| stop.next().await));
         let copying = async {
             super::check_level(&client).await?;
             if self.no_wait {
@@ -64,21 +64,16 @@ impl Export {
             } else {
                 held::wait(&client, &self.name).await?;
             }
-            copy(&client, &self.name, BufWriter::new(draft.as_file()), cannot_write).await
+            copy(&client, &self.name, BufWriter::new(output.file()), cannot_write).await
         };
         let (manifest, records) = tokio::select! {
-            copied = copying => copied?,
-            () = stop.next() => bail!("stopped; {path:?} is unchanged"),
+                    copied = copying => copied.map_err(unexcused)?,
+                    Some(()) = stopped => bail!("stopped; {path:?} is unchanged"),
         };
-        let keep = || {
-            draft.as_file().sync_all()?;
-            draft.persist(path)?;
-            File::open(folder)?.sync_all()
-        };
-        keep().with_context(cannot_write)?;
-
+        let aside = output.aside();
+        output.keep().with_context(cannot_write)?;
         let exported = json!({ "name": self.name, "records": records, "groups": manifest.groups.len() });
-        self.report.print(&exported, |_| format!("Exported {}.", manifest.contents(records)))
+        self.report.print_to(aside, &exported, |_| format!("Exported {}.", manifest.contents(records)))
     }
 }
 

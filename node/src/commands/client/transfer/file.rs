@@ -19,12 +19,12 @@ use std::io::{self, BufRead, Read, Write};
 
 use anyhow::{Context, bail, ensure};
 use rangelog_client::{PartitionOffset, SavedRecord};
-use rangelog_protocol::{checksum, topic::MAX_BATCH_BYTES};
+use rangelog_protocol::{checksum, lines, topic::MAX_BATCH_BYTES};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::manifest::{FirstManifest, Manifest};
-use crate::commands::json;
+use crate::commands::client::lines::record;
 
 const FORMAT: &str = "rangelog-topic";
 const VERSION: u64 = 2;
@@ -32,7 +32,7 @@ const MANIFEST_BEGINNING: &[u8] = br#"{"format":"#;
 const LABEL_BEGINNING: &[u8] = br#"{"partition":"#;
 const CHECKSUM_BEGINNING: &[u8] = br#"{"checksum":"#;
 /// JSON may spell one byte as six.
-const MAX_LINE_BYTES: u64 = 6 * MAX_BATCH_BYTES as u64 + 4096;
+pub(super) const MAX_LINE_BYTES: u64 = 6 * MAX_BATCH_BYTES as u64 + 4096;
 
 #[derive(Serialize)]
 struct Head<'a> {
@@ -166,14 +166,14 @@ impl<R: BufRead> Reader<R> {
     }
 
     fn parse_record(&mut self, label: Option<Label>) -> Option<(u32, SavedRecord)> {
-        let (record, place) = json::parse_placed(&self.line).ok()?;
-        let (range, offset) = place?;
+        let line = lines::parse(&self.line).ok()?;
+        let (range, offset) = line.place?;
         if let Some(label) = label {
             let in_partition = PartitionOffset { partition: label.partition, offset: label.offset };
             self.labelled = Some(Labelled { range, offset, in_partition });
         }
         let in_partition = self.labelled.and_then(|labelled| labelled.locate(range, offset));
-        Some((range, SavedRecord { offset, in_partition, record }))
+        Some((range, SavedRecord { offset, in_partition, record: record(line) }))
     }
 
     fn line(&mut self) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader, IsTerminal, Read, Seek},
     ops::Range,
     path::PathBuf,
 };
@@ -15,7 +15,7 @@ use rangelog_protocol::{cleanup::CLEANUP_POLICY, elastic::Elasticity, kafka_sett
 use serde_json::json;
 
 use super::{
-    file::Reader,
+    file::{MAX_LINE_BYTES, Reader},
     fill::{CHANGED, produce, restore},
     manifest::{Group, Manifest, SavedPlace, SavedPosition, SavedRange},
     plan::{Plan, Section, Step},
@@ -42,9 +42,10 @@ const WHILE_IMPORTING_ELASTIC: [(&str, &str); 2] =
 
 Examples:
   rangelog topic import orders.export
-  rangelog topic import orders.export --name orders-restored --replicas 1 --set retention.ms=-1")]
+  rangelog topic import orders.export --name orders-restored --replicas 1 --set retention.ms=-1
+  gunzip < orders.export.gz | rangelog topic import -")]
 pub(crate) struct Import {
-    /// A file that `topic export` wrote
+    /// A file that `topic export` wrote, or - for standard input. What comes through a pipe is kept in $TMPDIR meanwhile
     file: PathBuf,
     /// The topic's name, if it is not to be the exported one's
     #[arg(long)]
@@ -68,7 +69,9 @@ pub(crate) struct Import {
 impl Import {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let client = self.report.target.client()?;
-        let (mut manifest, plan) = self.verify().with_context(|| format!("cannot import {:?}", self.file))?;
+        let cannot_import = || format!("cannot import {:?}", self.file);
+        let file = self.open().with_context(cannot_import)?;
+        let (mut manifest, plan) = verify(&file).with_context(cannot_import)?;
         super::check_level(&client).await?;
         let is_renamed = self.name.as_ref().is_some_and(|name| *name != manifest.topic);
         manifest.topic = self.name.clone().unwrap_or(manifest.topic);
@@ -108,7 +111,7 @@ impl Import {
                 bail!("cannot restore the groups' positions: {refusal}; or import with --no-groups");
             }
         }
-        self.fill(&client, &manifest, &plan).await.with_context(|| {
+        fill(&client, &file, &manifest, &plan).await.with_context(|| {
             format!("the import is incomplete; run `rangelog topic delete {name}`, and then import again. The cause")
         })?;
 
@@ -125,19 +128,15 @@ impl Import {
         })
     }
 
-    fn open(&self, doing: &'static str) -> anyhow::Result<Reader<impl BufRead + use<>>> {
-        let found = self.file.metadata()?;
-        ensure!(found.is_file(), "it is read twice, and so must be a regular file; save it as one");
-        Reader::begin(BufReader::new(progress::of_bytes(found.len(), doing).wrap_read(File::open(&self.file)?)))
-    }
-
-    fn verify(&self) -> anyhow::Result<(Manifest, Plan)> {
-        let mut reader = self.open("verifying")?;
-        let mut sections = Vec::new();
-        while let Some((range, saved)) = reader.next()? {
-            Section::add(&mut sections, range, saved.offset, saved.in_partition.is_some());
+    /// A file that can be read twice.
+    fn open(&self) -> anyhow::Result<File> {
+        if self.file.as_os_str() == "-" {
+            ensure!(!io::stdin().is_terminal(), "standard input is a terminal; pipe an export into it");
+            return spool(io::stdin());
         }
-        Plan::of(&reader.manifest, &sections).map(|plan| (reader.manifest, plan))
+        let file = File::open(&self.file)?;
+        ensure!(!file.metadata()?.is_dir(), "it is a directory");
+        if file.metadata()?.is_file() { Ok(file) } else { spool(file) }
     }
 
     fn interim_options(&self, manifest: &Manifest, plan: &Plan) -> TopicOptions {
@@ -152,35 +151,61 @@ impl Import {
             false => options.starts(manifest.ranges.iter().map(|range| range.start)),
         }
     }
+}
 
-    async fn fill(&self, client: &Client, manifest: &Manifest, plan: &Plan) -> anyhow::Result<()> {
-        let name = &manifest.topic;
-        let mut reader = self.open("importing")?;
-        let mut restorer = client.restorer(name);
-        let plain = |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| it.is_plain) } else { None };
-        for steps in plan.steps.chunk_by(|one, next| plain(one).and(plain(next)).is_some()) {
-            match steps[0] {
-                Step::Fill(fill) if !fill.is_plain => restore(client, name, &mut restorer, &mut reader, fill).await?,
-                Step::Fill(_) => {
-                    produce(client, name, &mut reader, steps.iter().filter_map(plain), manifest.is_elastic()).await?;
-                }
-                Step::AdvanceStart { range, start } => _ = client.advance_start(name, range, start).await?,
-                Step::AdvanceEnd { range, end } => client.advance_end(name, range, end).await?,
-                Step::Split(range) => _ = client.split_range(name, range).await?,
-                Step::Merge(range) => _ = client.merge_range(name, range).await?,
-            }
-        }
-        ensure!(reader.next()?.is_none(), CHANGED);
-        if manifest.is_elastic() {
-            let saved = |(partition, &Range { start, end })| Partition { partition, start, end };
-            restorer.advance(&Vec::from_iter((0..).zip(&manifest.partitions).map(saved))).await?;
-        }
+fn spool(pipe: impl Read) -> anyhow::Result<File> {
+    let mut pipe = BufReader::new(pipe);
+    // What is no export is refused before it can fill the disk.
+    let mut first = Vec::new();
+    (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut first)?;
+    Reader::begin(&first[..])?;
+    let kept = tempfile::tempfile().and_then(|mut file| io::copy(&mut first.chain(pipe), &mut file).map(|_| file));
+    kept.with_context(|| {
+        format!("cannot keep it in {:?}; set TMPDIR to a directory that has room", std::env::temp_dir())
+    })
+}
 
-        check_ranges(client, manifest, plan).await?;
-        set_purges(client, manifest, plan).await?;
-        set_positions(client, manifest, plan).await?;
-        Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
+fn read<'a>(mut file: &'a File, doing: &'static str) -> anyhow::Result<Reader<impl BufRead + 'a>> {
+    file.rewind()?;
+    Reader::begin(BufReader::new(progress::of_bytes(file.metadata()?.len(), doing).wrap_read(file)))
+}
+
+fn verify(file: &File) -> anyhow::Result<(Manifest, Plan)> {
+    let mut reader = read(file, "verifying")?;
+    let mut sections = Vec::new();
+    while let Some((range, saved)) = reader.next()? {
+        Section::add(&mut sections, range, saved.offset, saved.in_partition.is_some());
     }
+    Plan::of(&reader.manifest, &sections).map(|plan| (reader.manifest, plan))
+}
+
+async fn fill(client: &Client, file: &File, manifest: &Manifest, plan: &Plan) -> anyhow::Result<()> {
+    let name = &manifest.topic;
+    let mut reader = read(file, "importing")?;
+    let mut restorer = client.restorer(name);
+    let plain = |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| it.is_plain) } else { None };
+    for steps in plan.steps.chunk_by(|one, next| plain(one).and(plain(next)).is_some()) {
+        match steps[0] {
+            Step::Fill(fill) if !fill.is_plain => restore(client, name, &mut restorer, &mut reader, fill).await?,
+            Step::Fill(_) => {
+                produce(client, name, &mut reader, steps.iter().filter_map(plain), manifest.is_elastic()).await?;
+            }
+            Step::AdvanceStart { range, start } => _ = client.advance_start(name, range, start).await?,
+            Step::AdvanceEnd { range, end } => client.advance_end(name, range, end).await?,
+            Step::Split(range) => _ = client.split_range(name, range).await?,
+            Step::Merge(range) => _ = client.merge_range(name, range).await?,
+        }
+    }
+    ensure!(reader.next()?.is_none(), CHANGED);
+    if manifest.is_elastic() {
+        let saved = |(partition, &Range { start, end })| Partition { partition, start, end };
+        restorer.advance(&Vec::from_iter((0..).zip(&manifest.partitions).map(saved))).await?;
+    }
+
+    check_ranges(client, manifest, plan).await?;
+    set_purges(client, manifest, plan).await?;
+    set_positions(client, manifest, plan).await?;
+    Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
 }
 
 /// Each record is stored once and in order, so only another producer could have moved one from its offset.
