@@ -167,8 +167,9 @@ def test_settings_gaps_transactions_and_new_partitions_come_over(kafka, source_a
     assert target.ask("mirror", "promote", "old")["state"] == "promoted"
 
     assert len(contents(target, ledger)) == 5 and contents(target, ledger) == contents(kafka, ledger)
-    copy, original = contents(target, prices), contents(kafka, prices)
-    assert copy[0][1] > 0 and all(record in copy for record in original)
+    # Each side compacts by itself, so only the last record of each key is sure to be on both.
+    copy, original = ({record[3]: record for record in contents(side, prices)} for side in (target, kafka))
+    assert len(copy) == 5 and copy == original
     kept = {topic["name"]: topic["settings"] for topic in target.ask("topic", "list")}
     assert (kept[prices]["cleanup.policy"], kept[ledger]["retention.ms"]) == ("compact", "30d")
     with contextlib.closing(Consumer(target.librdkafka_settings() | {"group.id": group})) as consumer:

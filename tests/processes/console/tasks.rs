@@ -34,7 +34,7 @@ fn an_operator_does_every_task_and_hostile_text_stays_text() {
     check("dead letters", &a_dead_letter_is_sent_again_once);
     check("transactions", &a_transaction_is_aborted);
     check("mirrors", &|desk| a_mirror_is_shown(desk, &other));
-    check("another site", &|desk| another_sites_page_changes_nothing(desk, &other));
+    check("another site", &another_sites_page_changes_nothing);
     check("many topics", &ten_thousand_topics_are_filtered_and_paged);
     checks.finish();
 }
@@ -137,7 +137,7 @@ fn a_group_is_reset_after_a_preview(desk @ Desk { browser, cli, .. }: &Desk) {
 fn a_dead_letter_is_sent_again_once(desk @ Desk { browser, cli, .. }: &Desk) {
     cli.run("topic create jobs --set queue.max_attempts=1").success();
     desk.produce("jobs --format json", [json!({ "key": HOSTILE, "value": MARKUP, "headers": [[HOSTILE, "1"]] })]);
-    let job: Value = cli.run("queue take jobs --group workers --wait 30s").success().parse().unwrap();
+    let job: Value = cli.run("queue take workers jobs --wait 30s").success().parse().unwrap();
     cli.run(&format!("queue nack {}", job["receipt"].as_str().unwrap())).success();
 
     desk.open("letters");
@@ -174,11 +174,10 @@ fn a_mirror_is_shown(desk @ Desk { browser, cli, .. }: &Desk, source: &Cluster) 
     browser.wait_for(&["mirror promote old"]);
 }
 
-/// The other node's `/healthz` stands for any page on another port of the same host.
-fn another_sites_page_changes_nothing(desk @ Desk { browser, cli, site }: &Desk, other: &Cluster) {
+fn another_sites_page_changes_nothing(desk @ Desk { browser, cli, site }: &Desk) {
     desk.produce("guarded", ["one"]);
     for (route, body) in [("topic/delete", "topic=guarded"), ("topics/guarded/records?format=lines", "two")] {
-        browser.open(&format!("http://{}/healthz", other.http(1)));
+        browser.open("data:text/html,<p>Another site");
         let form = format!(
             "Object.assign(document.createElement('form'), {{ method: 'POST', action: 'http://{site}/api/{route}' }})"
         );

@@ -53,7 +53,7 @@ pub(crate) struct Consume {
     /// Begin at this offset of --range
     #[arg(long, value_name = "N", requires = "range", conflicts_with = "from")]
     offset: Option<u64>,
-    /// In each range, stop before the first record of this time or a later one
+    /// Print only records from before this time
     #[arg(long, value_name = "TIME", value_parser = start::time, conflicts_with_all = ["group", "follow"])]
     until: Option<i64>,
     /// Begin with the newest N records of the whole topic, or the newest N that have --key
@@ -141,7 +141,9 @@ impl Consume {
     }
 
     fn wants(&self, record: &StoredRecord) -> bool {
-        self.key.as_ref().is_none_or(|key| record.key.as_deref() == Some(key.as_bytes()))
+        let since = if let Start::Time(time) = self.from { time } else { i64::MIN };
+        self.until.is_none_or(|until| (since..until).contains(&record.timestamp))
+            && self.key.as_ref().is_none_or(|key| record.key.as_deref() == Some(key.as_bytes()))
     }
 
     async fn open_at(&self, client: &Client, start: Start) -> anyhow::Result<Source> {
@@ -176,12 +178,14 @@ impl Consume {
         source.flush(sink).await
     }
 
-    fn write(&self, out: &mut impl Write, record: &StoredRecord, source: &Source) -> io::Result<()> {
+    fn write(&self, out: &mut impl Write, record: &StoredRecord, source: &mut Source) -> io::Result<()> {
         match self.format {
             Format::Lines => {
                 out.write_all(record.value.as_deref().unwrap_or_default()).and_then(|()| out.write_all(b"\n"))
             }
-            Format::Json => lines::written(&self.topic, record).to(out, Tail::Consumed { cursor: &source.cursor() }),
+            Format::Json => {
+                lines::written(&self.topic, record).to(out, Tail::Consumed { cursor: &source.cursor_after(record) })
+            }
         }
     }
 }
@@ -255,10 +259,10 @@ impl Source {
         }
     }
 
-    fn cursor(&self) -> String {
+    fn cursor_after(&mut self, record: &StoredRecord) -> String {
         match self {
             Self::Read(reader) => reader.cursor(),
-            Self::Window { window, .. } => window.cursor(),
+            Self::Window { window, .. } => window.cursor_after(record),
             Self::Pushed { subscription, .. } => subscription.cursor().unwrap_or_default(),
         }
     }

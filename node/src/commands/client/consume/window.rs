@@ -16,6 +16,9 @@ use super::Consume;
 
 const RANGES_AT_ONCE: usize = 16;
 
+/// Timestamps are not quite in order, so a range is read until they are this far past `--until`.
+const DISORDER_MS: i64 = 60_000;
+
 pub(super) struct Window {
     /// The ranges that are yet to be read, each with the offset at which it stops.
     left: VecDeque<(ReaderBuilder, u64)>,
@@ -42,7 +45,7 @@ impl Window {
             };
             let from = if start == Start::Beginning { it.start } else { offset_of(start.clone()).await? };
             let to = match asked.until {
-                Some(time) => offset_of(Start::Time(time)).await?,
+                Some(time) => offset_of(Start::Time(time.saturating_add(DISORDER_MS))).await?,
                 None => end.position(it.range).map_or(it.end, |offset| offset.0),
             };
             Result::<_>::Ok((it.range, from..to))
@@ -87,16 +90,16 @@ impl Window {
         Ok(reader.next_buffered()?.and_then(|record| self.admit(record)))
     }
 
-    pub fn cursor(&self) -> String {
+    /// `record` is the last that was handed out. Those that were not printed before it in other ranges stay ahead.
+    pub fn cursor_after(&mut self, record: &StoredRecord) -> String {
+        self.resume.iter_mut().for_each(|cursor| cursor.set_position(record.range, Offset(record.offset + 1)));
         let of_range = || self.reading.as_ref().map(|(reader, _)| reader.cursor());
         self.resume.as_ref().map(Cursor::to_string).or_else(of_range).unwrap_or_default()
     }
 
     fn admit(&mut self, record: StoredRecord) -> Option<StoredRecord> {
         self.reading.take_if(|(_, stop)| record.offset >= *stop);
-        self.reading.as_ref()?;
-        self.resume.iter_mut().for_each(|cursor| cursor.set_position(record.range, Offset(record.offset + 1)));
-        Some(record)
+        self.reading.is_some().then_some(record)
     }
 }
 
