@@ -1,9 +1,9 @@
 //! Makes a mirror's topics writable (M3).
 //!
-//! Nothing here can keep a producer from the source. What can be seen is that the source's ends stand still, and that
-//! no group there is about to move on. A promotion waits a while for both, and is refused without them.
+//! Nothing here can keep a producer from the source. What can be seen is that the source's ends and positions stand still,
+//! and that no group there is about to move on. A promotion waits a while for that, and is refused without it.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_peer::{RangeId, messages::control::MirrorPhase};
 use rangelog_protocol::{Error, Offset, Result};
@@ -28,10 +28,23 @@ const LAST_CALL: Duration = Duration::from_secs(5);
 const GROUPS_TOPIC: &str = "__consumer_offsets";
 
 /// What a look has found the mirror to have all of.
-#[derive(PartialEq, Eq)]
 struct Reached {
     newest_range: RangeId,
     ends: Vec<Offset>,
+    positions: BTreeMap<String, Vec<Position>>,
+}
+
+impl Reached {
+    fn check_same(&self, later: &Self) -> Result<()> {
+        if (self.newest_range, &self.ends) != (later.newest_range, &later.ends) {
+            return Err(still_written());
+        }
+        // A consumer that assigns partitions to itself is no member, and shows only by its commits.
+        let mut groups = self.positions.keys().chain(later.positions.keys());
+        groups
+            .find(|&group| self.positions.get(group) != later.positions.get(group))
+            .map_or(Ok(()), |group| Err(still_read(group)))
+    }
 }
 
 impl Mirrors {
@@ -68,7 +81,7 @@ impl Mirrors {
                 let first = self.look(source, name).await?;
                 sleep(QUIET).await;
                 let second = self.look(source, name).await?;
-                if first == second { Ok(second.newest_range) } else { Err(still_written()) }
+                first.check_same(&second).map(|()| second.newest_range)
             };
             let outcome = looks.await;
             let is_hopeless = self.cluster.metadata().mirror(name)?.topics.values().any(|it| it.failure.is_some());
@@ -103,13 +116,30 @@ impl Mirrors {
         let stable = source.all_offsets(&partitions, Edge::Stable).await?;
         let source_ends = source.all_offsets(&partitions, Edge::End).await?;
         if !self.runtime.sabotaged(Sabotage::PromoteBehind) {
-            check_ends(&partitions, &stable, &source_ends, &ends)?;
+            let checked = check_ends(&partitions, &stable, &source_ends, &ends);
+            let is_stopped = mirror.phase == MirrorPhase::Stopped;
+            checked.map_err(|error| {
+                if is_stopped {
+                    error.adding("it is stopped, so first run `rangelog mirror start` again")
+                } else {
+                    error
+                }
+            })?;
         }
-        check_members(&readers, &ends)?;
+        check_members(source, &readers, &ends).await?;
+        let groups = readers.groups.iter().filter(|(_, positions)| !positions.is_empty());
+        let positions = groups.map(|(group, positions)| {
+            let mut positions = positions.clone();
+            positions.sort_unstable();
+            (group.name.clone(), positions)
+        });
+        let positions = positions.collect();
         if !self.runtime.sabotaged(Sabotage::PromoteWithOldPositions) {
-            self.copy_positions(source, readers, &ends, &mut Copied::new(), true).await?;
+            let mut copied = Copied::new();
+            self.copy_positions(source, readers, &ends, &mut copied).await?;
+            self.remove_deleted(source, &survey, mirror, &copied, &ends).await?;
         }
-        Ok(Reached { newest_range: metadata.newest_range_of(mirror), ends: source_ends })
+        Ok(Reached { newest_range: metadata.newest_range_of(mirror), ends: source_ends, positions })
     }
 
     async fn take_what_is_left(&self, source: &mut Source, name: &str) -> Result<()> {
@@ -117,7 +147,7 @@ impl Mirrors {
         let mirror = metadata.mirror(name)?;
         let survey = survey(source, &metadata, mirror).await?;
         let readers = readers(source, &survey, &metadata, mirror, false).await;
-        self.copy_positions(source, readers, &self.ends(&metadata, mirror).await, &mut Copied::new(), true).await
+        self.copy_positions(source, readers, &self.ends(&metadata, mirror).await, &mut Copied::new()).await
     }
 }
 
@@ -153,18 +183,29 @@ fn check_ends(partitions: &[&Partition], stable: &[Offset], source_ends: &[Offse
 }
 
 /// What such a group reads at the source from now on, it would read here again.
-fn check_members(readers: &Readers, ends: &Ends) -> Result<()> {
+async fn check_members(source: &mut Source, readers: &Readers, ends: &Ends) -> Result<()> {
     for (group, positions) in readers.groups.iter().filter(|(group, _)| group.has_members) {
-        let is_behind = |position: &Position| {
-            ends[&position.topic]
-                .get(position.partition as usize)
-                .is_some_and(|end| end.as_ref().is_ok_and(|&end| position.offset < end))
+        let assigned = source.assigned(group).await?;
+        let uncommitted = assigned
+            .iter()
+            .flat_map(|(topic, numbers)| numbers.iter().map(move |&number| ((topic, number as usize), Offset(0))));
+        let committed = positions.iter().map(|it| ((&it.topic, it.partition as usize), it.offset));
+        let is_behind = |((topic, number), offset): ((&String, usize), Offset)| {
+            ends.get(topic)
+                .and_then(|ends| ends.get(number))
+                .is_some_and(|end| end.as_ref().is_ok_and(|&end| offset < end))
         };
-        if positions.iter().any(is_behind) {
-            return Err(conflict(format!("group {:?} is still reading at the source; stop its members", group.name)));
+        let mut standing = BTreeMap::from_iter(uncommitted);
+        standing.extend(committed);
+        if standing.into_iter().any(is_behind) {
+            return Err(still_read(&group.name));
         }
     }
     Ok(())
+}
+
+fn still_read(group: &str) -> Error {
+    conflict(format!("group {group:?} is still reading at the source; stop its consumers"))
 }
 
 fn still_written() -> Error {

@@ -1,5 +1,7 @@
 //! Starts a mirror, once its source has been reached and looked over. Until then nothing changes.
 
+use std::collections::BTreeSet;
+
 use rangelog_peer::messages::control::MirrorSource;
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Result, address::HostPort, api::StartMirrorResponse, topic::check_name,
@@ -73,6 +75,9 @@ impl Mirrors {
             let followed = self.follow_topics(&mut source, &name).await;
             followed.map_err(|error| error.context(format_args!("mirror {name} has started, and keeps trying")))?;
         }
-        Ok(StartMirrorResponse { topics: survey.topics.into_keys().collect(), not_honoured })
+        let own =
+            metadata.topics().filter(|topic| topic.mirror.as_deref() == Some(&name)).map(|topic| topic.name.clone());
+        let topics = BTreeSet::from_iter(survey.topics.into_keys().chain(own));
+        Ok(StartMirrorResponse { topics: topics.into_iter().collect(), not_honoured })
     }
 }

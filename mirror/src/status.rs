@@ -31,7 +31,7 @@ impl Mirrors {
         let mut topics = Vec::from_iter(topics_of(&metadata, mirror).map(|(topic, original)| MirrorTopic {
             name: topic.name.clone(),
             partitions: topic.ranges.made(),
-            lag: (mirror.phase == MirrorPhase::Promoted).then_some(0),
+            lag: (mirror.phase == MirrorPhase::Promoted && !mirror.is_unchecked).then_some(0),
             error: original.failure.clone(),
         }));
         let mut problems = BTreeSet::new();

@@ -91,6 +91,7 @@ impl Mirrors {
             Step::Nothing => Ok(()),
             Step::Fail(topic) => self.fail(mirror, topic, RECREATED.to_owned()).await,
             Step::Adopt(spec, original) => {
+                let original = MirrorTopic { made_ms: self.runtime.now_ms(), ..original };
                 let adopted = self.cluster.adopt_topic(mirror, &spec, &original).await;
                 // The leader and the node that starts a mirror both make its topics.
                 let is_ours = |topic: &Arc<Topic>| topic.mirror.as_deref() == Some(mirror);
@@ -131,8 +132,12 @@ async fn plan<'a>(
         let backlog_ends = source.all_offsets(&partitions, Edge::End).await?;
         let replicas = replicas_for(metadata, found);
         let settings = translate(settings, replicas).taken;
-        let original =
-            MirrorTopic { source_id: found.id, source_settings: settings.clone(), backlog_ends, failure: None };
+        let original = MirrorTopic {
+            source_id: found.id,
+            source_settings: settings.clone(),
+            backlog_ends,
+            ..MirrorTopic::default()
+        };
         let spec = NewTopic {
             name: name.to_owned(),
             ranges: Some(count),

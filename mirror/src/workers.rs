@@ -195,6 +195,6 @@ impl Mirrors {
         let ends = self.ends(&metadata, mirror).await;
         let lag = total_lag(&measure(source, &survey, &metadata, mirror, &ends).await);
         *worker.lag.lock() = lag;
-        self.copy_positions(source, readers, &ends, copied, false).await
+        self.copy_positions(source, readers, &ends, copied).await
     }
 }

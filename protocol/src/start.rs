@@ -20,6 +20,9 @@ pub fn parse_from(text: &str, now_ms: i64) -> Result<From> {
         "latest" | "newest" | "now" => Err(invalid("write end")),
         // A cursor never begins with a digit.
         text if text.starts_with(|c: char| c.is_ascii_digit()) => parse_time(text, now_ms).map(From::Timestamp),
+        word if word.bytes().all(|it| it.is_ascii_lowercase()) => {
+            Err(invalid("write start, end, a cursor, or a time like 2026-01-31T09:00:00Z or 15m (that long ago)"))
+        }
         cursor => Ok(From::Cursor(cursor.to_owned())),
     }
 }

@@ -480,9 +480,7 @@ KAFKA |= {
     for name, it in unsupported.REQUESTS.items()
 }
 
-ASSETS = [
-    path.name for path in (SOURCE / "frontends/src/http/console").iterdir() if path.stem not in ("mod", "index")
-]
+ASSETS = [path.name for path in (SOURCE / "frontends/src/http/console").iterdir() if path.stem not in ("mod", "index")]
 HTTP = {f"/assets/{file}": (USER, page()) for file in ASSETS} | {
     "/healthz": (ANYONE, page()),
     "/readyz": (ANYONE, page()),

@@ -164,6 +164,12 @@ def test_settings_gaps_transactions_and_new_partitions_come_over(kafka, source_a
         transactor.abort_transaction(patience)
 
     transact(refuse_and_abort, 3)
+    for protocol in "classic", "consumer":
+        reader = {"group.id": f"{group}-{protocol}", "group.protocol": protocol, "enable.auto.commit": False}
+        with contextlib.closing(Consumer(settings | reader | {"auto.offset.reset": "earliest"})) as consumer:
+            consumer.subscribe([ledger])
+            assert not consumer.poll(PATIENCE).error()
+            assert f'{protocol}" is still reading' in target.attempt("mirror", "promote", "old").stderr
     assert target.ask("mirror", "promote", "old")["state"] == "promoted"
 
     assert len(contents(target, ledger)) == 5 and contents(target, ledger) == contents(kafka, ledger)

@@ -2,6 +2,8 @@
 
 use std::{os::unix::fs::PermissionsExt, time::SystemTime};
 
+use rangelog_client::{Client, GroupKind, GroupPosition, Place};
+use rangelog_protocol::routing::range_for_key;
 use serde_json::{Value, json};
 
 use crate::harness::{Cli, Cluster, PROGRAM, Process, clean_command, eventually, secured::Secured};
@@ -24,7 +26,7 @@ fn consume_finds_a_key_a_span_of_time_and_the_newest_records() {
     cli.run("topic create clicks --elastic").success();
     produce(&cli, "clicks", 0..97);
     cli.run("topic split clicks --range 0").success();
-    produce(&cli, "clicks", 97..100);
+    (97..100).for_each(|n| produce(&cli, "clicks", n..=n));
     let consumed = |args: &str| {
         let mut numbers =
             Vec::from_iter(cli.run(&format!("consume {args}")).success().lines().map(|it| it.parse::<i64>().unwrap()));
@@ -56,6 +58,14 @@ fn consume_finds_a_key_a_span_of_time_and_the_newest_records() {
     let early = cli.run(&format!("consume fixed --until {} --format json", NOON + 20)).success();
     let last: Value = early.lines().last().unwrap().parse().unwrap();
     assert_eq!(consumed(&format!("fixed --from {}", last["cursor"].as_str().unwrap())), Vec::from_iter(20..101));
+    let first: Value =
+        cli.run("consume clicks --count 97 --format json").success().lines().last().unwrap().parse().unwrap();
+    assert_eq!(
+        consumed(&format!("clicks --from {} --until {}", first["cursor"].as_str().unwrap(), NOON + 99)),
+        [97, 98]
+    );
+    produce(&cli, "clicks", 3..4);
+    assert_eq!(consumed("clicks --tail 1 --key 0"), [3], "it is the last, though not by its timestamp");
     cli.run("consume fixed --key 1 --group g").assert_failure(2, &["--group"]);
 }
 
@@ -84,6 +94,40 @@ fn sizes_are_given_for_each_topic_and_node_and_lag_in_time() {
     let groups = cli.json("group list").unwrap();
     assert_eq!(json!([groups[0]["lag"], groups[1]["lag"], groups[1]["lag_ms"]]), json!([2, 0, 0]));
     assert!((3_600_000..4_200_000).contains(&groups[0]["lag_ms"].as_u64().unwrap()), "{groups}");
+}
+
+#[test]
+fn lag_in_time_sees_one_stuck_partition_and_what_a_transaction_holds_back() {
+    let (cluster, cli) = Cluster::of_one();
+    let an_hour_ago = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 - 3_600_000;
+    let keys = |partition| {
+        (0..).map(|it: u32| it.to_string()).find(|key| range_for_key(key.as_bytes(), 2) == partition).unwrap()
+    };
+    cli.run("topic create clicks --elastic --set kafka.partitions=2").success();
+    let old = json!({ "key": keys(0), "value": "old", "timestamp": an_hour_ago }).to_string();
+    cli.feed("produce clicks --format json", &old).success();
+    cli.feed(&format!("produce clicks --key {}", keys(1)), "new\n".repeat(50)).success();
+    let positions =
+        [(0, 0), (1, 50)].map(|(partition, offset)| GroupPosition::new(Place::Partition(partition), offset));
+    let setting = async {
+        Client::new([&cli.servers])?.set_group_positions("stuck", GroupKind::Kafka, "clicks", positions).await
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(setting).unwrap();
+
+    let is_an_hour = |seconds: Option<f64>| seconds.is_some_and(|seconds| (3600.0..4200.0).contains(&seconds));
+    let stuck = cli.json("group list").unwrap()[0].take();
+    assert!(stuck["lag"] == 1 && is_an_hour(stuck["lag_ms"].as_f64().map(|ms| ms / 1000.0)), "{stuck}");
+    eventually("the metric agrees", || {
+        is_an_hour(cluster.metric(1, "rangelog_group_lag_seconds")).then_some(()).ok_or_else(String::new)
+    });
+
+    cli.feed("produce bills", "paid\n").success();
+    cli.run("consume bills --group held").success();
+    crate::transactions::leave_open(&cli, "slow", "bills");
+    eventually("the wait counts", || {
+        let held = cli.json("group list")?[0].take();
+        if held["lag_ms"].as_u64() > Some(0) { Ok(()) } else { Err(held.to_string()) }
+    });
 }
 
 #[test]

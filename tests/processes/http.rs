@@ -53,7 +53,7 @@ fn has_curl() -> bool {
 }
 
 #[test]
-fn a_retried_post_is_stored_once_through_any_node_a_split_and_a_failover() {
+fn a_retried_post_is_stored_once_through_any_node_new_ranges_and_a_failover() {
     if !has_curl() {
         return;
     }
@@ -70,6 +70,9 @@ fn a_retried_post_is_stored_once_through_any_node_a_split_and_a_failover() {
 
     let firsts = ["fixed", "clicks"].map(|topic| (topic, post(&sites[0], topic, "once", &body).lines().remove(0)));
     cli.run("topic split clicks --range 0").success();
+    for ranges in [5, 8] {
+        cli.run(&format!("topic alter fixed --ranges {ranges}")).success();
+    }
     cluster.kill([1]);
     for (topic, first) in firsts {
         assert_eq!((&first["records"], &first["duplicate"]), (&json!(12), &json!(false)));
@@ -78,6 +81,11 @@ fn a_retried_post_is_stored_once_through_any_node_a_split_and_a_failover() {
             if answer.status == 200 { Ok(answer.lines().remove(0)) } else { Err(answer.body) }
         });
         assert_eq!((&again["positions"], &again["duplicate"]), (&first["positions"], &json!(true)), "{topic}");
+        for other in
+            [body.replace("\"v\"", "\"w\""), body.replace('}', ",\"headers\":[[\"h\",\"1\"]]}"), body.repeat(2)]
+        {
+            assert_eq!(post(&sites[2], topic, "once", &other).status, 422, "{topic}: {other}");
+        }
         thread::scope(|scope| {
             for site in [&sites[1], &sites[2], &sites[1]] {
                 scope.spawn(|| {
@@ -111,6 +119,7 @@ fn curl_reads_and_writes_the_lines_of_the_commands_and_other_sites_are_kept_out(
     post("format=raw", "{\n \"hook\": 1\n}").lines();
     assert_eq!(get("").body, cli.run("consume t --format json").success());
     assert_eq!(get("key=b").values(), json!(["two", "three"]));
+    assert_eq!(get("key=").values(), json!([]));
     assert_eq!(get("text=hook").values(), json!(["{\n \"hook\": 1\n}"]));
     let first = get("count=3");
     let from = format!("from={}", first.header("rangelog-cursor").unwrap());
@@ -118,10 +127,12 @@ fn curl_reads_and_writes_the_lines_of_the_commands_and_other_sites_are_kept_out(
 
     let end = get("from=end");
     assert_eq!((end.values(), end.header("rangelog-at-end")), (json!([]), Some("true")));
-    let waiting = format!("from={}&wait=30s", end.header("rangelog-cursor").unwrap());
+    let waiting = format!("from={}&wait=30s&text=late", end.header("rangelog-cursor").unwrap());
     thread::scope(|scope| {
         let waiter = scope.spawn(|| get(&waiting).values());
-        post("format=lines", "late").lines();
+        for value in ["early", "late"] {
+            post("format=lines", value).lines();
+        }
         assert_eq!(waiter.join().unwrap(), json!(["late"]));
     });
 
@@ -132,7 +143,8 @@ fn curl_reads_and_writes_the_lines_of_the_commands_and_other_sites_are_kept_out(
         (post("fromat=lines", "x"), 400, "fromat"),
         (post("format=lines&range=7", "x"), 404, "no range 7"),
         (post("format=raw", &"x".repeat(70_000)), 413, "max.message.bytes"),
-        (get("from=yesterday"), 400, "cursor"),
+        (get("from=yesterday"), 400, "or a time"),
+        (get("cont="), 400, "cont"),
         (curl(&site, "topics/gone/records", &[], None), 404, "does not exist"),
         (
             curl(&site, "topics/t/records?format=lines", &["Origin: https://evil.example"], Some("x")),
@@ -145,7 +157,20 @@ fn curl_reads_and_writes_the_lines_of_the_commands_and_other_sites_are_kept_out(
         assert!(answer.status == status && answer.body.contains(words), "{words}: {} {}", answer.status, answer.body);
     }
     assert_eq!(curl(&site, "topic/delete?topic=t", &[], None).status, 405);
-    assert_eq!(cli.committed("t"), Ok(6));
+    assert_eq!(cli.committed("t"), Ok(7));
     let named = curl(&site, "topics/t/records?format=lines", &["Origin: https://shop.example"], Some("x"));
     assert_eq!((named.status, named.header("access-control-allow-origin")), (200, Some("https://shop.example")));
+}
+
+#[test]
+fn a_user_far_over_its_quota_is_refused_at_once() {
+    if !has_curl() {
+        return;
+    }
+    let (cluster, cli) = Cluster::of_one();
+    cli.run("quota set --default producer_byte_rate=1KiB").success();
+    let post = || curl(&cluster.http(1), "topics/t/records?format=raw", &[], Some(&"x".repeat(60_000)));
+    post().lines();
+    let refused = post();
+    assert!(refused.status == 503 && refused.body.contains("producer_byte_rate"), "{}", refused.body);
 }

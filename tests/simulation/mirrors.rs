@@ -98,17 +98,24 @@ impl Sites {
         ))
     }
 
-    fn commit(&mut self, offset: i64) {
+    fn commit(&mut self, group: &'static str, kind: GroupKind, offset: i64) {
         let position = [GroupPosition::new(Place::Range(0), offset)];
-        self.ask(&[SOURCE], |client| async move {
-            client.set_group_positions("billing", GroupKind::Kafka, TOPIC, position).await
-        })
-        .unwrap();
+        self.ask(&[SOURCE], |client| async move { client.set_group_positions(group, kind, TOPIC, position).await })
+            .unwrap();
     }
 
-    fn committed(&mut self) -> Option<i64> {
-        let positions = self.ask(HERE, |client| async move { client.group_positions("billing", TOPIC).await });
+    fn committed(&mut self, group: &'static str) -> Option<i64> {
+        let positions = self.ask(HERE, |client| async move { client.group_positions(group, TOPIC).await });
         Some(positions.ok()?.first()?.offset)
+    }
+
+    /// Sites whose mirror has copied ten records.
+    fn caught_up(sabotage: Option<Sabotage>, options: TopicOptions) -> Self {
+        let mut sites = Self::new(Setup::nodes(3).sabotage(sabotage), options);
+        sites.write(&[SOURCE], 0..10).unwrap();
+        sites.start();
+        sites.settle();
+        sites
     }
 
     /// Fails unless the topic has stopped for this reason, and cannot be promoted by mistake.
@@ -185,10 +192,7 @@ fn only_committed_records_are_copied_and_they_keep_their_offsets() {
 #[test]
 fn a_mirror_stops_if_its_source_has_deleted_what_comes_next() {
     catches(&[(Sabotage::MirrorSkipsExpired, "went on")], |sabotage| {
-        let mut sites = Sites::new(Setup::nodes(3).sabotage(sabotage), TopicOptions::new());
-        sites.write(&[SOURCE], 0..10).unwrap();
-        sites.start();
-        sites.settle();
+        let mut sites = Sites::caught_up(sabotage, TopicOptions::new());
         sites.stop();
         sites.write(&[SOURCE], 10..20).unwrap();
         sites.ask(&[SOURCE], |client| async move { client.advance_start(TOPIC, 0, 15).await }).unwrap();
@@ -221,10 +225,7 @@ fn a_mirror_stops_if_its_source_was_truncated_and_has_grown_again() {
 
 #[test]
 fn a_topic_that_was_created_again_is_copied_afresh_only_once_it_is_deleted_here() {
-    let mut sites = Sites::new(Setup::nodes(3), TopicOptions::new());
-    sites.write(&[SOURCE], 0..10).unwrap();
-    sites.start();
-    sites.settle();
+    let mut sites = Sites::caught_up(None, TopicOptions::new());
     let replaced = sites.ask(&[SOURCE], |client| async move {
         client.delete_topic(TOPIC).await?;
         client.create_topic(TOPIC, TopicOptions::new()).await
@@ -242,10 +243,7 @@ fn a_topic_that_was_created_again_is_copied_afresh_only_once_it_is_deleted_here(
 #[test]
 fn a_promotion_waits_for_the_end_and_takes_the_last_positions() {
     catches(&[(Sabotage::PromoteBehind, "behind"), (Sabotage::PromoteWithOldPositions, "position")], |sabotage| {
-        let mut sites = Sites::new(Setup::nodes(3).sabotage(sabotage), TopicOptions::new());
-        sites.write(&[SOURCE], 0..10).unwrap();
-        sites.start();
-        sites.settle();
+        let mut sites = Sites::caught_up(sabotage, TopicOptions::new());
         sites.stop();
         sites.write(&[SOURCE], 10..20).unwrap();
         match sites.promote(false) {
@@ -256,9 +254,9 @@ fn a_promotion_waits_for_the_end_and_takes_the_last_positions() {
         sites.start();
         sites.settle();
         sites.stop();
-        sites.commit(17);
+        sites.commit("billing", GroupKind::Kafka, 17);
         sites.promote(false).unwrap();
-        (sites.committed() == Some(17)).then_some(()).ok_or("the position is not the last one")?;
+        (sites.committed("billing") == Some(17)).then_some(()).ok_or("the position is not the last one")?;
         sites.compare()
     });
 }
@@ -267,14 +265,85 @@ fn a_promotion_waits_for_the_end_and_takes_the_last_positions() {
 fn when_the_source_is_lost_no_group_is_left_past_what_was_copied() {
     let mut sites = Sites::new(Setup::nodes(3), TopicOptions::new());
     sites.write(&[SOURCE], 0..10).unwrap();
-    sites.commit(1000);
+    sites.commit("billing", GroupKind::Kafka, 1000);
     sites.start();
     sites.settle();
     sites.0.run_for(SECOND * 12);
     sites.0.power_cut(SOURCE);
 
     assert_eq!(kind(sites.promote(false)), Some(ErrorKind::Conflict));
-    sites.promote(true).unwrap();
+    assert_eq!(sites.promote(true).map(|status| status.lag), Ok(None));
     sites.write(HERE, 10..12).unwrap();
-    assert_eq!((sites.committed(), sites.records(HERE).len()), (Some(10), 12));
+    assert_eq!((sites.committed("billing"), sites.records(HERE).len()), (Some(10), 12));
+}
+
+#[test]
+fn a_group_that_is_reset_or_deleted_at_the_source_is_so_here() {
+    let mut sites = Sites::caught_up(None, TopicOptions::new());
+    let groups = [("billing", GroupKind::Kafka), ("sharers", GroupKind::Share), ("gone", GroupKind::Kafka)];
+    for offset in [9, 2] {
+        groups.into_iter().for_each(|(group, kind)| sites.commit(group, kind, offset));
+        sites.0.run_for(SECOND * 5);
+        assert_eq!(groups.map(|(group, _)| sites.committed(group)), [Some(offset); 3]);
+    }
+    sites.ask(HERE, |client| async move { client.delete_group("billing").await }).unwrap();
+    sites.0.run_for(SECOND * 40);
+    assert_eq!(sites.committed("billing"), Some(2));
+
+    sites.ask(&[SOURCE], |client| async move { client.delete_group("gone").await }).unwrap();
+    sites.promote(false).unwrap();
+    assert_eq!(groups.map(|(group, _)| sites.committed(group)), [Some(2), Some(2), None]);
+}
+
+#[test]
+fn a_group_that_runs_here_gets_its_positions_in_other_topics_and_holds_up_a_promotion_of_its_own() {
+    let mut sites = Sites::caught_up(None, TopicOptions::new());
+    let join = |sites: &mut Sites, topic: &'static str| {
+        let member = sites.ask(HERE, |client| async move { client.subscription(topic).group("billing").open().await });
+        sites.0.run_for(SECOND);
+        member.unwrap()
+    };
+    sites.ask(HERE, |client| async move { client.create_topic("moved", TopicOptions::new()).await }).unwrap();
+    let _elsewhere = join(&mut sites, "moved");
+    sites.commit("billing", GroupKind::Kafka, 4);
+    sites.0.run_for(SECOND * 5);
+    assert_eq!(sites.committed("billing"), Some(4));
+
+    let early = join(&mut sites, TOPIC);
+    sites.commit("billing", GroupKind::Kafka, 8);
+    assert!(sites.promote(false).unwrap_err().message().contains("has members here"));
+    sites.0.run(early.close()).unwrap();
+    sites.promote(false).unwrap();
+    assert_eq!(sites.committed("billing"), Some(8));
+}
+
+#[test]
+fn a_promotion_is_refused_while_a_consumer_that_is_no_member_commits_at_the_source() {
+    let mut sites = Sites::caught_up(None, TopicOptions::new());
+    sites.write(&[SOURCE], 10..100).unwrap();
+    let client = sites.0.client_of(&[SOURCE], SECOND * 30);
+    sites.0.spawn(async move {
+        for offset in 0..100 {
+            let position = [GroupPosition::new(Place::Range(0), offset)];
+            client.set_group_positions("flink", GroupKind::Kafka, TOPIC, position).await.unwrap();
+            tokio::time::sleep(ms(500)).await;
+        }
+    });
+    assert!(sites.promote(false).unwrap_err().message().contains("\"flink\" is still reading"));
+}
+
+#[test]
+fn a_compacted_topic_stops_only_if_it_was_behind_for_longer_than_its_tombstones_are_kept() {
+    for (kept, verdict) in [("1d", Err("the mirror went on".to_owned())), ("1s", Ok(()))] {
+        let mut sites = Sites::caught_up(
+            None,
+            TopicOptions::new().set("cleanup.policy", "compact").set("delete.retention.ms", kept),
+        );
+        sites.stop();
+        sites.write(&[SOURCE], 10..200).unwrap();
+        sites.ask(&[SOURCE], |client| async move { client.compact_topic(TOPIC).await }).unwrap();
+        sites.0.run_for(SECOND * 61);
+        sites.start();
+        assert_eq!(sites.has_failed("missed a tombstone"), verdict, "{kept}");
+    }
 }

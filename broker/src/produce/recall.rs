@@ -1,4 +1,4 @@
-//! Asks an elastic topic's active ranges what they have of a producer.
+//! Asks a topic's active ranges what they have of a producer.
 //!
 //! Their primaries know. At format level 1 they cannot be asked, so each table is then read from the end of its range,
 //! as a new primary would read it.
@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_cluster::{Cluster, Metadata};
+use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_peer::{
     HighWatermark, NodeId, Peers, RangeId, SegmentRef,
     messages::{NewestBatch, RecallRequest, Recalled},
@@ -78,6 +78,26 @@ impl Recall {
                     "cannot tell whether the producer's last batch is stored: ranges {numbers:?} do not answer"
                 );
                 return Err(ErrorKind::Unavailable.error(why));
+            }
+        }
+    }
+
+    /// It waits through failovers.
+    async fn shares(&self, topic: &Topic, producer: i64) -> Result<BTreeMap<u32, u32>> {
+        let mut retry = Retry::within(PATIENCE, &self.cluster);
+        let mut unheard = BTreeMap::from_iter(topic.ranges.iter().map(|(number, id)| (id, number)));
+        let mut shares = BTreeMap::new();
+        loop {
+            let answers: Vec<_> =
+                self.recall(&self.cluster.metadata(), unheard.keys().copied(), producer).collect().await;
+            for Recalled { range, newest } in answers.into_iter().flatten() {
+                let records = newest.and_then(|newest| Some(newest.parts.first()?.records));
+                shares.extend(unheard.remove(&RangeId(range)).zip(records));
+            }
+            let Some((&range, number)) = unheard.first_key_value() else { return Ok(shares) };
+            if retry.is_in_vain(range) || !retry.pause().await {
+                return Err(ErrorKind::Unavailable
+                    .error(format!("cannot tell whether the request is a retry: range {number} does not answer")));
             }
         }
     }
@@ -152,4 +172,11 @@ fn sequel(metadata: &Metadata, range: RangeId, end: HighWatermark) -> Option<Ass
         predecessor: Some(predecessor),
         ..current
     })
+}
+
+impl super::WritePath {
+    /// How many records of a producer's last request each range of a partitioned topic has, of those that have any.
+    pub async fn shares_of(&self, topic: &Topic, producer: i64) -> Result<BTreeMap<u32, u32>> {
+        self.recall.shares(topic, producer).await
+    }
 }

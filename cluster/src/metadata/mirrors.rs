@@ -33,6 +33,8 @@ pub struct Mirror {
     pub wanted_topics: BTreeSet<String>,
     /// Whether it copies.
     pub phase: MirrorPhase,
+    /// It was promoted without being held against its source, so what it lacks is not known.
+    pub is_unchecked: bool,
     /// The topics that it has made.
     pub topics: OrdMap<TopicId, Arc<MirrorTopic>>,
 }
@@ -46,6 +48,8 @@ pub struct MirrorTopic {
     pub source_settings: BTreeMap<String, String>,
     /// Where the source's partitions ended when the topic was made here.
     pub backlog_ends: Vec<Offset>,
+    /// When that was, in milliseconds since the Unix epoch.
+    pub made_ms: i64,
     /// Why it cannot go on.
     pub failure: Option<String>,
 }
@@ -142,6 +146,7 @@ impl Metadata {
         }
         mirror.topics.keys().for_each(|&id| self.set_writer(id, None));
         mirror.phase = MirrorPhase::Promoted;
+        mirror.is_unchecked = checked.is_none();
         mirror.source.tls = None;
         mirror.source.sasl = None;
         Ok(())
@@ -186,6 +191,7 @@ impl From<&stored::Mirror> for Mirror {
             source_cluster: stored.source_cluster.clone(),
             wanted_topics: stored.wanted_topics.iter().cloned().collect(),
             phase: stored.phase(),
+            is_unchecked: stored.is_unchecked,
             topics: stored.topics.iter().map(|topic| (TopicId(topic.id), Arc::new(MirrorTopic::from(topic)))).collect(),
         }
     }
@@ -199,6 +205,7 @@ impl Mirror {
             source_cluster: self.source_cluster.clone(),
             wanted_topics: self.wanted_topics.iter().cloned().collect(),
             phase: self.phase.into(),
+            is_unchecked: self.is_unchecked,
             topics: self.topics.iter().map(|(&id, topic)| topic.to_stored(id)).collect(),
         }
     }
@@ -210,6 +217,7 @@ impl From<&stored::MirrorTopic> for MirrorTopic {
             source_id: u128::from(stored.source_id_high) << 64 | u128::from(stored.source_id_low),
             source_settings: from_settings(&stored.source_settings),
             backlog_ends: stored.backlog_ends.iter().copied().map(Offset).collect(),
+            made_ms: stored.made_ms,
             failure: stored.failure.clone(),
         }
     }
@@ -223,6 +231,7 @@ impl MirrorTopic {
             source_id_low: self.source_id as u64,
             source_settings: to_settings(&self.source_settings),
             backlog_ends: self.backlog_ends.iter().map(|end| end.0).collect(),
+            made_ms: self.made_ms,
             failure: self.failure.clone(),
         }
     }

@@ -79,6 +79,10 @@ pub struct Topic {
     /// Set before a transaction first writes to it. Until then its stable offsets are its commit points, and nobody has
     /// to read a producer table to know that.
     pub has_transactions: bool,
+    /// How many ranges it had before each of the last few times that it was given more, oldest first.
+    pub earlier_ranges: Vec<u32>,
+    /// When it was last given more, by the cluster's clock.
+    pub grown_ms: i64,
     /// The mirror that writes it. Nobody else may (M1).
     pub mirror: Option<Arc<str>>,
 }

@@ -34,10 +34,18 @@ pub(crate) struct Growth {
     pub replicas: u32,
 }
 
+const GROWTHS_KEPT: usize = 16;
+
 impl Metadata {
     /// How many replicas a new topic has, unless it is told otherwise.
     pub fn default_replicas(&self) -> u32 {
         DEFAULT_REPLICAS.min(self.staying() as u32)
+    }
+
+    /// The numbers of ranges among which a request that is still remembered may have been divided, but for today's.
+    pub fn recent_range_counts<'a>(&self, topic: &'a Topic) -> &'a [u32] {
+        let since = self.clock_ms().unwrap_or(0).saturating_sub(topic.grown_ms);
+        if since < rangelog_protocol::topic::PRODUCER_EXPIRY.as_millis() as i64 { &topic.earlier_ranges } else { &[] }
     }
 
     /// See [`Topic::has_transactions`].
@@ -120,8 +128,19 @@ impl Metadata {
         let ranges = Ranges::default();
         let lineage = create.elastic.then(|| Arc::new(Lineage::new(create.ranges)));
         let replicas = growth.replicas;
-        let topic =
-            Topic { id, name, replicas, ranges, lineage, settings, overrides, has_transactions: false, mirror: None };
+        let topic = Topic {
+            id,
+            name,
+            replicas,
+            ranges,
+            lineage,
+            settings,
+            overrides,
+            has_transactions: false,
+            earlier_ranges: Vec::new(),
+            grown_ms: 0,
+            mirror: None,
+        };
         self.store_topic(topic, &create.placements, &create.starts);
         for range in self.topics[&id].clone().ranges.ids() {
             self.label_first_segment(range, &PartitionOffsets::default());
@@ -138,7 +157,12 @@ impl Metadata {
         if (settings.cleanup, settings.compaction) != (topic.settings.cleanup, topic.settings.compaction) {
             self.interrupt_cleaning(&topic.ranges);
         }
-        let topic = Topic { replicas: growth.replicas, settings, overrides, ..topic };
+        let mut topic = Topic { replicas: growth.replicas, settings, overrides, ..topic };
+        if !alter.placements.is_empty() && self.format_level() >= FormatLevel::TWO {
+            topic.earlier_ranges.push(topic.ranges.made());
+            topic.earlier_ranges.drain(..topic.earlier_ranges.len().saturating_sub(GROWTHS_KEPT));
+            topic.grown_ms = self.clock_ms().unwrap_or(0);
+        }
         let id = topic.id;
         if alter.replicas.is_some() {
             self.resize_assignments(&topic);

@@ -1,7 +1,9 @@
 //! The positions that a mirror copies from its source.
 //!
-//! Promise: a copy never takes a group back before what one of its members has committed here. Until the promotion it
-//! takes no group back at all, so copies may arrive in any order, and a late one from a deposed leader does no harm.
+//! Promise: a copy never takes a group back before what one of its members has committed here, and is never dropped in
+//! silence. Only a copy that says so goes back over an earlier one, so a late one from a deposed leader does no harm.
+
+use std::collections::BTreeSet;
 
 use rangelog_peer::messages::{ClassicPosition, CopyPositionsRequest, Empty};
 use rangelog_protocol::{ErrorKind, Result, TopicId};
@@ -17,7 +19,8 @@ use crate::{
 pub const COPIED_EPOCH: i32 = i32::MIN;
 
 impl Delivery {
-    /// Gives a group these positions, and makes it if need be. A group that has members here is left alone.
+    /// Gives a group these positions, and makes it if need be. It fails if that would move a group in a topic
+    /// which its members here are reading.
     pub async fn copy_positions(&self, request: &CopyPositionsRequest) -> Result<()> {
         self.forward(&request.group, request, Route { create: true, ..Route::READ }).await.map(drop)
     }
@@ -27,11 +30,10 @@ impl Delivery {
 pub(super) async fn copy(delivery: Delivery, request: CopyPositionsRequest) -> Result<Empty> {
     let group = delivery.0.coordinator.group(&request.group).await?;
     let write = |kind: &mut dyn Kind, cx: &mut Context| write(kind, cx, &request);
-    let written = match group.with_idle(write) {
-        Err(error) if error.kind() == ErrorKind::UnknownGroup => {
+    let written = match group.with_present(write) {
+        Err(error) if error.kind() == ErrorKind::UnknownGroup && !request.positions.is_empty() => {
             group.with_kind(GroupKind::Classic.stored(), true, write)
         }
-        Err(error) if error.kind() == ErrorKind::Conflict => Ok(Ok(())),
         written => written,
     };
     group.answer(written.flatten()).await.map(|()| Empty {})
@@ -41,30 +43,52 @@ fn write(kind: &mut dyn Kind, cx: &mut Context, request: &CopyPositionsRequest) 
     if GroupKind::of(cx).is_some_and(GroupKind::leases_records) {
         return Err(ErrorKind::Conflict.error("a queue or a share group has its name here"));
     }
-    for ClassicPosition { topic, range, offset, metadata, .. } in &request.positions {
-        let topic = TopicId(*topic);
+    let is_mirrored =
+        |topic| !cx.is_deleted(topic) && cx.metadata.topic_by_id(topic).is_none_or(|topic| topic.mirror.is_some());
+    let copies = request.positions.iter().map(|ClassicPosition { topic, range, offset, metadata, .. }| {
         let copy =
             Commit { offset: offset.unwrap_or(-1), metadata: metadata.clone(), leader_epoch: Some(COPIED_EPOCH) };
-        let is_promoted = cx.metadata.topic_by_id(topic).is_some_and(|topic| topic.mirror.is_none());
-        let held = cx.commit(topic, *range);
-        if is_promoted
-            || cx.is_deleted(topic)
-            || held.as_ref().is_some_and(|held| !replaces(&copy, held, request.is_final))
-        {
-            continue;
+        (TopicId(*topic), *range, copy)
+    });
+    let copies = copies.filter(|(topic, range, copy)| {
+        cx.commit(*topic, *range).is_none_or(|held| replaces(copy, &held, request.may_go_back))
+    });
+    let named = BTreeSet::from_iter(request.positions.iter().map(|it| (TopicId(it.topic), it.range)));
+    let gone = cx.commits().filter(|(topic, range, held)| {
+        held.leader_epoch == Some(COPIED_EPOCH)
+            && request.whole_topics.contains(&topic.0)
+            && !named.contains(&(*topic, *range))
+    });
+    let changes = copies
+        .map(|(topic, range, copy)| (topic, range, Some(copy)))
+        .chain(gone.map(|(topic, range, _)| (topic, range, None)));
+    let changes = Vec::from_iter(changes.filter(|&(topic, ..)| is_mirrored(topic)));
+
+    let members = kind.members(cx.metadata);
+    let in_use = BTreeSet::from_iter(members.iter().flat_map(|member| &member.ranges).map(|&(topic, _)| topic));
+    if changes.iter().any(|(topic, ..)| in_use.contains(topic)) {
+        return Err(ErrorKind::Conflict
+            .error("it stands elsewhere at the source, and has members here that read the copy; stop them"));
+    }
+    for (topic, range, copy) in changes {
+        match copy {
+            Some(copy) => {
+                if cx.commit(topic, range).is_none() {
+                    cx.check_room(POSITION_BYTES + copy.metadata.as_ref().map_or(0, String::len))?;
+                }
+                cx.set_commit(topic, range, &copy);
+            }
+            None if cx.positions_from(topic, 0).eq([range]) => cx.remove_topic(topic),
+            None => cx.remove_position(topic, range),
         }
-        if held.is_none() {
-            cx.check_room(POSITION_BYTES + metadata.as_ref().map_or(0, String::len))?;
-        }
-        cx.set_commit(topic, *range, &copy);
-        kind.on_reset(cx, topic, *range);
+        kind.on_reset(cx, topic, range);
     }
     Ok(())
 }
 
-fn replaces(copy: &Commit, held: &Commit, is_final: bool) -> bool {
+fn replaces(copy: &Commit, held: &Commit, may_go_back: bool) -> bool {
     let was_copied = held.leader_epoch == Some(COPIED_EPOCH);
-    copy.offset > held.offset || was_copied && copy != held && (is_final || copy.offset == held.offset)
+    copy.offset > held.offset || was_copied && copy != held && (may_go_back || copy.offset == held.offset)
 }
 
 #[cfg(test)]
@@ -72,10 +96,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_final_copy_goes_back_and_only_over_another_copy() {
+    fn a_copy_goes_back_only_if_it_may_and_only_over_another_copy() {
         let at = |offset, leader_epoch| Commit { offset, metadata: None, leader_epoch };
         let replaced = |offset, held_epoch| {
-            [false, true].map(|is_final| replaces(&at(offset, Some(COPIED_EPOCH)), &at(5, held_epoch), is_final))
+            [false, true].map(|may_go_back| replaces(&at(offset, Some(COPIED_EPOCH)), &at(5, held_epoch), may_go_back))
         };
         assert_eq!([replaced(6, None), replaced(6, Some(COPIED_EPOCH))], [[true; 2]; 2]);
         assert_eq!([replaced(4, None), replaced(4, Some(COPIED_EPOCH))], [[false; 2], [false, true]]);

@@ -7,6 +7,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
+use rangelog_broker::Log;
 use rangelog_cluster::{Holding, Metadata, PartitionLog, Range, SealedSegment, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{
@@ -72,13 +73,19 @@ impl Delivery {
     pub async fn lags(&self, count: usize, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<Lag> {
         let largest = self.largest_lags(count, is_wanted).await;
         let metadata = self.0.cluster.metadata();
-        let unread = Vec::from_iter(largest.iter().map(|(lag, standing)| self.unread_of(&metadata, lag, standing)));
-        let mut ages = self.ages(unread.concat()).await.into_iter();
-        let dated = |((lag, _), unread): ((Lag, _), Vec<_>)| {
-            let ages: Option<Vec<_>> = Vec::from_iter(ages.by_ref().take(unread.len())).into_iter().collect();
-            Lag { time: ages.map(|ages| ages.into_iter().max().unwrap_or_default()), ..lag }
-        };
-        largest.into_iter().zip(unread).map(dated).collect()
+        let deadline = Instant::now() + PATIENCE;
+        let unread = Vec::from_iter(
+            largest.iter().map(|(lag, standing)| timeout_at(deadline, self.unread_of(&metadata, lag, standing))),
+        );
+        let unread: Vec<_> =
+            stream::iter(unread).buffered(COUNTS_AT_ONCE).map(|unread| unread.ok().flatten()).collect().await;
+        let ages = self.greatest_ages(unread.iter().map(|it| it.clone().unwrap_or_default()).collect()).await;
+        largest
+            .into_iter()
+            .zip(unread)
+            .zip(ages)
+            .map(|(((lag, _), unread), age)| Lag { time: unread.and(age), ..lag })
+            .collect()
     }
 
     /// As [`Delivery::lags`], without their times.
@@ -109,26 +116,25 @@ impl Delivery {
         .collect()
     }
 
-    /// Where a group's unread records begin, in each range that has any.
-    fn unread_of(&self, metadata: &Metadata, of: &Lag, standing: &Standing) -> Vec<Unread> {
-        let Some(topic) = metadata.topic(&of.topic).filter(|_| of.records > 0) else { return Vec::new() };
+    /// Where a group's unread records begin, in each range or partition that has any.
+    async fn unread_of(&self, metadata: &Metadata, of: &Lag, standing: &Standing) -> Option<Vec<Unread>> {
+        let Some(topic) = metadata.topic(&of.topic).filter(|_| of.records > 0) else { return Some(Vec::new()) };
         let end = |id| self.0.reads.horizons.get(id).unwrap_or_default().commit;
-        match standing {
+        Some(match standing {
             Standing::ByRange(positions) => {
                 let ranges = topic.ranges.iter().map(|(number, id)| (number, id, positions.get(&number).copied()));
                 let behind = ranges.filter(|&(_, id, position)| lag(metadata, id, position, end(id)) > 0);
-                behind.map(|(number, _, position)| (topic.clone(), number, position.unwrap_or_default())).collect()
-            }
-            Standing::ByPartition(positions) => {
-                let lags = self.lags_by_partition(metadata, topic, positions, &PartitionOffsets::default());
-                let behind = lags.into_iter().filter(|&(_, lag)| lag > 0);
                 behind
-                    .map(|(number, lag)| {
-                        (topic.clone(), number, Offset(end(topic.ranges[number]).0.saturating_sub(lag)))
+                    .map(|(number, id, position)| {
+                        (id.into(), position.unwrap_or_default().max(metadata.start_of(topic, number)))
                     })
                     .collect()
             }
-        }
+            Standing::ByPartition(positions) => {
+                let readers = self.readers(metadata, topic, positions, &self.inherited(topic, positions).await.ok()?);
+                readers.iter().filter_map(|reader| reader.unread_from(topic, Offset(0))).collect()
+            }
+        })
     }
 
     /// One group's lag in each of its topics, by this node's horizons.
@@ -169,7 +175,10 @@ impl Delivery {
                     _ = tallies[&topic.id].get_or_init(tally).await;
                     let inherited = timeout_at(deadline, self.inherited(&topic, &positions)).await;
                     let inherited = inherited.ok().and_then(Result::ok).unwrap_or_default();
-                    self.lags_by_partition(metadata, &topic, &positions, &inherited).into_values().sum()
+                    self.lags_by_partition(metadata, &topic, &positions, &inherited)
+                        .into_values()
+                        .map(|(lag, _)| lag)
+                        .sum()
                 }
             };
             (whose, topic, records)
@@ -185,27 +194,50 @@ impl Delivery {
         inherited_positions(&self.0.reads, &self.0.cluster.metadata(), topic, others, position).await
     }
 
-    /// The lag in each range of an elastic topic as of the latest tallies, for a group with positions in its
-    /// partitions.
+    fn readers<'a>(
+        &self,
+        metadata: &'a Metadata,
+        topic: &Topic,
+        positions: &Positions,
+        inherited: &PartitionOffsets,
+    ) -> Vec<InPartition<'a>> {
+        let partitions = 0..topic.settings.elasticity.partitions.count();
+        let logs = partitions.filter_map(|partition| metadata.partition_log(topic.id, partition));
+        Vec::from_iter(logs.map(|log| {
+            let own = positions.get(&position_number(topic, log.number())).copied();
+            let position = own.or(inherited.get(log.number())).unwrap_or_default().max(log.floor());
+            InPartition { log, position: log.past_last_gap(position), end: self.0.reads.known_partition_end(log) }
+        }))
+    }
+
+    /// The lag in each range of an elastic topic as of the latest tallies, and where it begins, for a group with positions in
+    /// its partitions.
     pub(super) fn lags_by_partition(
         &self,
         metadata: &Metadata,
         topic: &Topic,
         positions: &Positions,
         inherited: &PartitionOffsets,
-    ) -> BTreeMap<u32, u64> {
+    ) -> BTreeMap<u32, (u64, Vec<Unread>)> {
         let partitions = topic.settings.elasticity.partitions;
-        let logs = (0..partitions.count()).filter_map(|partition| metadata.partition_log(topic.id, partition));
-        let readers = Vec::from_iter(logs.map(|log| {
-            let own = positions.get(&position_number(topic, log.number())).copied();
-            let position = own.or(inherited.get(log.number())).unwrap_or_default().max(log.floor());
-            InPartition { log, position: log.past_last_gap(position), end: self.0.reads.known_partition_end(log) }
-        }));
+        let readers = self.readers(metadata, topic, positions, inherited);
         let lag_in = |(number, kin): (u32, &Kin)| {
+            let range = metadata.range_of(topic, number)?;
             let readers = Vec::from_iter(partitions.overlapping(kin.span).map(|partition| readers[partition as usize]));
-            Some((number, unread(metadata.range_of(topic, number)?, kin, &readers, metadata.may_have_gaps(topic))))
+            let beginnings = readers.iter().filter_map(|reader| {
+                let first = range.sealed.first().map(|sealed| reader.log.bounds_in(kin, sealed).start);
+                reader.unread_from(topic, first.or_else(|| Some(reader.log.base_in(kin, range.active.as_ref()?)))?)
+            });
+            Some((number, (unread(range, kin, &readers, metadata.may_have_gaps(topic)), beginnings.collect())))
         };
         topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect()
+    }
+}
+
+impl InPartition<'_> {
+    fn unread_from(&self, topic: &Topic, least: Offset) -> Option<Unread> {
+        let from = self.position.max(least).max(self.log.start());
+        (from < self.end).then(|| (Log::Partition(topic.id, self.log.number()), from))
     }
 }
 

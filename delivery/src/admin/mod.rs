@@ -75,6 +75,7 @@ pub struct GroupRange {
     pub lag: Option<u64>,
     /// The age of the oldest of those records, if [`Delivery::date_lags`] has found it.
     pub lag_time: Option<Duration>,
+    unread: Vec<ages::Unread>,
     /// The member that holds it, as an index into the group's members.
     pub holder: Option<usize>,
 }
@@ -176,7 +177,9 @@ impl Delivery {
             let committed = positions.get(&range).copied();
             let end = end.ok();
             let lag = end.map(|end| lag(metadata, id, committed, end));
-            GroupRange { topic: topic.name.clone(), range, committed, end, lag, lag_time: None, holder: None }
+            let unread =
+                vec![(topic.ranges[range].into(), committed.unwrap_or_default().max(metadata.start_of(topic, range)))];
+            GroupRange { topic: topic.name.clone(), range, committed, end, lag, lag_time: None, unread, holder: None }
         });
         let mut ranges = Vec::from_iter(ranges);
         if is_read_by_partition(topic, Some(kind), positions.keys().copied()) {
@@ -199,7 +202,8 @@ impl Delivery {
             let mut partitions =
                 kin.into_iter().flat_map(|kin| topic.settings.elasticity.partitions.overlapping(kin.span));
             let has_committed = partitions.any(|partition| positions.contains_key(&position_number(topic, partition)));
-            described.lag = described.end.and(lags.get(&described.range).copied());
+            let (lag, unread) = lags.remove(&described.range).unzip();
+            (described.lag, described.unread) = (described.end.and(lag), unread.unwrap_or_default());
             if has_committed {
                 described.committed =
                     described.end.zip(described.lag).map(|(end, lag)| Offset(end.0.saturating_sub(lag)));

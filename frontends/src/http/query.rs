@@ -15,6 +15,11 @@ impl Query {
         Self(form_urlencoded::parse(text).into_owned().filter(|(_, value)| !value.is_empty()).collect())
     }
 
+    /// An empty parameter is kept, since it is more likely a script's unset variable than a wish for the default.
+    pub fn parse_strictly(text: &[u8]) -> Self {
+        Self(form_urlencoded::parse(text).into_owned().collect())
+    }
+
     pub fn name(&self, key: &str) -> Result<&str> {
         let missing = || ErrorKind::InvalidArgument.error(format!("no {key} is named; add ?{key}=NAME"));
         self.0.get(key).map(String::as_str).ok_or_else(missing)

@@ -20,19 +20,22 @@ pub(crate) struct Page {
     /// The ranges that have batches, in serving order.
     parts: Vec<Part<RangeRead>>,
     at_end: bool,
+    /// Some range ends where it does only because a transaction is open.
+    pub is_held: bool,
 }
 
 impl Page {
     /// A range that is only unavailable does not hold back the records of the others. Any other failure is reported at
     /// once, or a busy topic would hide it for ever.
     pub(super) fn new(cursor: Cursor, parts: impl Iterator<Item = Part<Result<RangeRead>>>) -> Result<Self> {
-        let mut page = Self { cursor, parts: Vec::new(), at_end: true };
+        let mut page = Self { cursor, parts: Vec::new(), at_end: true, is_held: false };
         let mut setback = None;
         let mut has_moved = false;
         for Part { range, from, read } in parts {
             page.cursor.set_position(range, from);
             has_moved |= read.as_ref().is_ok_and(|read| read.next > from);
             page.at_end &= read.as_ref().is_ok_and(|read| read.at_end);
+            page.is_held |= read.as_ref().is_ok_and(|read| read.is_held);
             match read {
                 Ok(read) if read.batches.is_empty() => page.cursor.set_position(range, read.next),
                 Ok(read) => page.parts.push(Part { range, from, read }),
@@ -49,7 +52,7 @@ impl Page {
 
     /// The answer to a read whose user stayed over its quota until the deadline.
     pub(super) fn throttled(cursor: Cursor) -> Self {
-        Self { cursor, parts: Vec::new(), at_end: false }
+        Self { cursor, parts: Vec::new(), at_end: false, is_held: false }
     }
 
     /// The same page, of a topic that turned out to have more ranges: not at the end. If it is empty, only its cursor

@@ -48,6 +48,28 @@ impl Checked {
         (self.request_id, Batch::of(&self.records, self.sequence))
     }
 
+    /// The producer, if it sends only this request and leaves the ranges to its keys.
+    pub(super) fn sole_producer(&self) -> Option<i64> {
+        self.sequence
+            .filter(|it| *it == Sequence::of_one_request(it.producer) && self.range.is_none())
+            .map(|it| it.producer)
+    }
+
+    /// Whether an attempt that was divided among so many ranges could have left these numbers of records in some of them.
+    pub(super) fn could_leave(&self, ranges: u32, shares: &BTreeMap<u32, u32>) -> bool {
+        let mut counts = BTreeMap::<u32, u32>::new();
+        self.routes(ranges).for_each(|range| *counts.entry(range).or_default() += 1);
+        shares.iter().all(|(range, records)| counts.get(range) == Some(records))
+    }
+
+    fn routes(&self, ranges: u32) -> impl Iterator<Item = u32> {
+        let keyless = match self.sequence {
+            Some(sequence) => range_for_sequence(sequence, ranges),
+            None => (self.random % u64::from(ranges)) as u32,
+        };
+        self.records.iter().map(move |record| record.key.as_ref().map_or(keyless, |key| range_for_key(key, ranges)))
+    }
+
     /// A batch for each range that takes a record. It fails if the topic would refuse any of them.
     pub(super) fn divide(
         &self,
@@ -60,14 +82,10 @@ impl Checked {
             return Err(keyless_refusal(topic));
         }
         let named = self.range.map(|range| check_range(topic, range, ranges)).transpose()?;
-        let keyless = match self.sequence {
-            Some(sequence) => range_for_sequence(sequence, ranges),
-            None => (self.random % u64::from(ranges)) as u32,
-        };
         let mut builders = BTreeMap::new();
         let mut positions = Vec::with_capacity(self.records.len());
-        for record in &self.records {
-            let range = named.or_else(|| Some(range_for_key(record.key.as_ref()?, ranges))).unwrap_or(keyless);
+        for (record, range) in self.records.iter().zip(self.routes(ranges)) {
+            let range = named.unwrap_or(range);
             let builder = builders.entry(range).or_insert_with(|| BatchBuilder::with_capacity(0));
             let len = builder.len_with(record);
             let limit = settings.max_message_bytes;
@@ -126,6 +144,12 @@ impl PendingResponse {
         if let Some(error) = worst {
             return Err(match outcomes.len() - failures().count() {
                 0 => error.clone(),
+                // No retry could overcome this, and this attempt has stored nothing.
+                _ if failures().all(|it| it.kind() == ErrorKind::OutOfSequence)
+                    && outcomes.values().flatten().all(|it| it.duplicate) =>
+                {
+                    error.clone()
+                }
                 stored => ErrorKind::OutcomeUnknown
                     .error(format!("only {stored} of {} ranges stored their records: {error}", outcomes.len())),
             });

@@ -37,7 +37,11 @@ impl Backend {
         if topic.lineage.is_some() {
             return self.admit_by_key(session, transactor, &topic, checked).await;
         }
-        let (batches, pending) = checked.divide(&name, topic.ranges.made(), &topic.settings)?;
+        let ranges = match checked.sole_producer() {
+            Some(producer) => Box::pin(self.ranges_at_first_attempt(&topic, &checked, producer)).await?,
+            None => topic.ranges.made(),
+        };
+        let (batches, pending) = checked.divide(&name, ranges, &topic.settings)?;
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 
@@ -53,6 +57,24 @@ impl Backend {
             appends.push(session, transaction.clone(), &topic, Addressee::Part(range), batch, conclude).await;
         }
         Ok(appends.finish().map(|outcomes| pending.complete(outcomes.collect())).boxed())
+    }
+
+    /// A retry is recognised only if it is divided as before, and the topic may have gained ranges since.
+    async fn ranges_at_first_attempt(&self, topic: &Topic, request: &Checked, producer: i64) -> Result<u32> {
+        let today = topic.ranges.made();
+        let earlier = self.cluster.metadata().recent_range_counts(topic);
+        if earlier.is_empty() {
+            return Ok(today);
+        }
+        let shares = self.writes.shares_of(topic, producer).await?;
+        let reused = || ErrorKind::OutOfSequence.error("other records are stored under that number");
+        earlier
+            .iter()
+            .copied()
+            .chain([today])
+            .rev()
+            .find(|&ranges| request.could_leave(ranges, &shares))
+            .ok_or_else(reused)
     }
 
     /// Finds the topic. A missing one is created only if it would then accept the request.

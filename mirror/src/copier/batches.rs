@@ -36,7 +36,9 @@ pub(super) fn parse(Fetched { mut records, mut aborted, .. }: Fetched) -> Result
     let mut listed = aborted.into_iter().peekable();
     let mut aborting = BTreeSet::new();
     let mut all = Vec::<Sent>::new();
-    while let Some(batch) = Batch::split_fetched(&mut records)? {
+    while !Batch::is_old_format(&records)
+        && let Some(batch) = Batch::split_fetched(&mut records)?
+    {
         if all.last().is_some_and(|last| batch.base_offset() < last.batch.end_offset()) {
             return Err(conflict(format!(
                 "the source's batch at offset {} overlaps the one before",
@@ -84,6 +86,15 @@ pub(super) fn run(sent: &[Sent], from: Offset) -> Result<Vec<Batch>> {
     }
     batches.extend(gap(filled..reached));
     Ok(batches)
+}
+
+/// Whether the source has removed any record from `from` on, among those that were `sent`.
+pub(super) fn has_gaps(sent: &[Sent], mut from: Offset) -> bool {
+    let start = from;
+    sent.iter()
+        .map(|it| &it.batch)
+        .filter(|batch| batch.end_offset() > start)
+        .any(|batch| std::mem::replace(&mut from, batch.end_offset()) < batch.base_offset() || batch.has_gaps())
 }
 
 /// Takes up offsets that have no records, or as many of them as one append can. The range may end there, so the last

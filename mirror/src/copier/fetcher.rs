@@ -20,7 +20,7 @@ use tokio::{
 
 use super::{
     Assignment, Job,
-    progress::{Halt, Progress},
+    progress::{Halt, Progress, Tombstones},
 };
 use crate::{
     Mirrors,
@@ -215,9 +215,17 @@ impl Mirrors {
             let metadata = self.cluster.metadata();
             let start = metadata.start_of(topic, partition.number);
             let is_untouched = start == end && metadata.range(range).is_some_and(|range| range.sealed.is_empty());
+            let specimen = self.late_record(topic, partition.number, start, end).await?;
+            let last_ms = specimen.as_ref().map(|(_, record)| record.timestamp);
+            let tombstones = topic.settings.compaction.map(|it| Tombstones {
+                kept_for: it.tombstone_age,
+                made_ms: original.made_ms,
+                last_ms,
+            });
             Ok(Progress {
                 next: end,
-                witness: self.late_record(topic, partition.number, start, end).await?,
+                specimen,
+                tombstones,
                 may_have_gaps: metadata.may_have_gaps(topic),
                 backlog_end: original.backlog_ends.get(partition.number as usize).copied().filter(|_| is_untouched),
                 bounds: None,

@@ -2,6 +2,8 @@
 //!
 //! It is found afresh, from the range's own end, after every failure on either side. So it is never stored.
 
+use std::time::Duration;
+
 use rangelog_protocol::{
     Error, Offset, Result,
     batch::{Batch, Record},
@@ -32,14 +34,36 @@ pub(super) struct Progress {
     pub next: Offset,
     /// One of its last records, until the source has been seen to have the same. A source that was truncated may have
     /// grown past the range's end since, and then only this tells.
-    pub witness: Option<(Offset, Record)>,
-    /// Whether the source may have compacted the witness away.
+    pub specimen: Option<(Offset, Record)>,
+    /// Whether the source may have compacted the specimen away.
     pub may_have_gaps: bool,
+    /// Present if the topic is compacted.
+    pub tombstones: Option<Tombstones>,
     /// While the range has nothing: where the source ended when its topic was made here. What was there before the
     /// mirror may expire without leaving a hole in the copy.
     pub backlog_end: Option<Offset>,
     /// Where the source started and where it was stable, at the last look. Nothing is fetched before the first.
     pub bounds: Option<(Offset, Offset)>,
+}
+
+/// A tombstone that was missed would bring its key back from the dead. The source keeps one for some time, so it can be
+/// gone only if both the copy and the last record copied are older than that.
+#[derive(Debug)]
+pub(super) struct Tombstones {
+    pub kept_for: Duration,
+    pub made_ms: i64,
+    /// The timestamp of the last record copied, if there is one.
+    pub last_ms: Option<i64>,
+}
+
+impl Tombstones {
+    /// Any first copy would outlast a shorter time.
+    const LEAST_KEPT: Duration = Duration::from_secs(60);
+
+    fn may_be_gone(&self, now_ms: i64) -> bool {
+        let age = |last_ms: i64| Duration::from_millis(now_ms.saturating_sub(last_ms.max(self.made_ms)).max(0) as u64);
+        self.last_ms.is_some_and(|last_ms| age(last_ms) > self.kept_for.max(Self::LEAST_KEPT))
+    }
 }
 
 impl Progress {
@@ -59,7 +83,7 @@ impl Progress {
                 start.0 - 1
             )));
         }
-        self.witness.take_if(|(offset, _)| *offset < start || runtime.sabotaged(Sabotage::MirrorTrustsSource));
+        self.specimen.take_if(|(offset, _)| *offset < start || runtime.sabotaged(Sabotage::MirrorTrustsSource));
         self.bounds = Some((start, stable));
         Ok(())
     }
@@ -67,11 +91,16 @@ impl Progress {
     /// Where to fetch from, once the bounds are known.
     pub fn wanted(&self) -> Option<Offset> {
         let (start, _) = self.bounds?;
-        Some(self.witness.as_ref().map_or(self.next.max(start), |&(offset, _)| offset))
+        Some(self.specimen.as_ref().map_or(self.next.max(start), |&(offset, _)| offset))
     }
 
     /// The batches to append. They count as stored from now on.
     pub fn on_fetched(&mut self, runtime: &Runtime, fetched: Fetched) -> Result<Vec<Batch>, Halt> {
+        if Batch::is_old_format(&fetched.records) {
+            return Err(Halt::Failure(
+                "it has records in a format from before Kafka 0.11; let them expire, or delete them".to_owned(),
+            ));
+        }
         let asked = self.wanted();
         // Kafka's high watermark never falls under one leader. Rangelog gives a reader its own offset as the end when
         // only a gap lies ahead.
@@ -80,7 +109,7 @@ impl Progress {
         if runtime.sabotaged(Sabotage::MirrorAborted) {
             batches::sabotage(&mut sent);
         }
-        if let Some((offset, record)) = &self.witness {
+        if let Some((offset, record)) = &self.specimen {
             match batches::compare(&sent, *offset, record)?.or(is_at_last_gap.then_some(Comparison::Absent)) {
                 None => return Ok(Vec::new()),
                 Some(Comparison::Same) => {}
@@ -91,12 +120,22 @@ impl Progress {
                     )));
                 }
             }
-            self.witness = None;
+            self.specimen = None;
         }
         let run = match self.bounds {
             Some((_, stable)) if is_at_last_gap => batches::gap(self.next..stable),
             _ => batches::run(&sent, self.next)?,
         };
+        if let Some(tombstones) = self.tombstones.as_mut().filter(|_| !run.is_empty()) {
+            if tombstones.may_be_gone(runtime.now_ms()) && (is_at_last_gap || batches::has_gaps(&sent, self.next)) {
+                return Err(Halt::Failure(
+                    "it has been behind for longer than delete.retention.ms, and may have missed a tombstone"
+                        .to_owned(),
+                ));
+            }
+            let last = run.iter().rfind(|batch| !batch.is_marker() && !batch.is_filler());
+            tombstones.last_ms = last.map(Batch::max_timestamp).or(tombstones.last_ms);
+        }
         if let Some(last) = run.last() {
             self.next = last.end_offset();
             self.backlog_end = None;

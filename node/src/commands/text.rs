@@ -29,9 +29,12 @@ pub(super) fn list(numbers: &[u32]) -> String {
     numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
 }
 
-/// "0.4s", "95.0s".
+/// "0.4s", "95.0s", "2h3m10s".
 pub(super) fn age(ms: u64) -> String {
-    format!("{:.1}s", ms as f64 / 1000.0)
+    if ms < 120_000 {
+        return format!("{:.1}s", ms as f64 / 1000.0);
+    }
+    humantime::format_duration(std::time::Duration::from_secs(ms / 1000)).to_string().replace(' ', "")
 }
 
 /// "1 range", "2 ranges".

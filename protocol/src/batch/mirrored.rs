@@ -6,6 +6,16 @@ use super::{Batch, BatchBuilder, Decision, UNDATED, at, attribute, builder::with
 use crate::{Offset, Result, topic::MAX_START};
 
 impl Batch {
+    /// Whether the records of a Fetch begin with a message of a format from before Kafka 0.11.
+    pub fn is_old_format(records: &[u8]) -> bool {
+        records.get(at::MAGIC).is_some_and(|&magic| magic < 2)
+    }
+
+    /// Whether some of its offsets have no record.
+    pub fn has_gaps(&self) -> bool {
+        u32::from_be_bytes(self.field(at::RECORD_COUNT)) < self.span()
+    }
+
     /// Takes the next whole batch off the records of a Fetch, whose last batch may be cut short.
     pub fn split_fetched(records: &mut Bytes) -> Result<Option<Self>> {
         let Some(length) = records.get(at::LENGTH..).and_then(<[u8]>::first_chunk) else { return Ok(None) };

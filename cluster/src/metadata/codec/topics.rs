@@ -33,6 +33,8 @@ impl Metadata {
             partition_floors: self.partition_floors.get(&topic.id).map(Into::into),
             passes: self.passes(topic.id),
             has_transactions: topic.has_transactions,
+            earlier_ranges: topic.earlier_ranges.clone(),
+            grown_ms: topic.grown_ms,
         }
     }
 
@@ -72,6 +74,8 @@ impl Metadata {
             settings: settings.for_topic(&topic.name, &overrides),
             overrides,
             has_transactions: topic.has_transactions,
+            earlier_ranges: topic.earlier_ranges.clone(),
+            grown_ms: topic.grown_ms,
             mirror: None,
         };
         self.names.insert(topic.name.clone(), id);

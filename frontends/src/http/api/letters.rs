@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{query::Query, records::find};
 use crate::{
     Backend,
-    http::records::{sequence_for, store},
+    http::records::{await_quota, sequence_for, store},
     native::invalid,
 };
 
@@ -70,7 +70,8 @@ pub(super) async fn resend(backend: &Backend, who: &Principal, form: &Query) -> 
             sequence: Some(sequence_for(&[place.as_flattened()])),
             ..Default::default()
         };
-        store(backend, who, request, letter.content_len()).await
+        await_quota(who, letter.content_len()).await?;
+        store(backend, who, request).await
     };
     let stored = who.change(Need::Topic(Write, origin.topic), what, sending).await?;
     let api::Position { range, offset } = stored.positions[0];

@@ -102,7 +102,10 @@ export function resetGroup(group, topic) {
   const columns = [["#Range", (it) => it.range], ["#Before", (it) => whole(it.before)], ["#After", (it) => whole(it.after)], ["Effect", effect]];
   const moves = async (form) => table(columns, (await change("group/reset", { group, ...form })).ranges, "No ranges.", (it) => it.range);
   const reset = async (typed) => ({ shown: [el("p.good", "The group has been reset."), await moves(typed)] });
-  const preview = async (typed) => ({ shown: await moves({ ...typed, dry_run: true }), verb: "Reset", act: reset });
+  const preview = async (typed) => {
+    const moving = el("p.faint", "The end, and a time ago, move on until you reset.");
+    return { shown: [await moves({ ...typed, dry_run: true }), moving], verb: "Reset", act: reset };
+  };
   dialog(`Reset group ${visible(group)}`, fields, { verb: "Preview", act: preview });
 }
 

@@ -48,7 +48,7 @@ export const card = (title, ...children) => el("section.card", title && el("h2",
 export const button = (spec, text, onclick) => el(`button${spec}`, { type: "button", onclick }, text);
 export const tools = (...children) => el("div.tools", ...children);
 export const note = (mood, text) => text && el(`p.note.${mood}`, text);
-export const sentence = (text) => text && `${text[0].toUpperCase()}${text.slice(1)}.`;
+export const sentence = (text) => text && `${text[0].toUpperCase()}${text.slice(1)}${text.endsWith("?") ? "" : "."}`;
 export const colourOf = (node) => `c${(node + COLOURS - 1) % COLOURS}`;
 export const chip = (node) => (node == null ? NONE : el(`span.chip.${colourOf(node)}`, node));
 

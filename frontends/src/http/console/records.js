@@ -78,16 +78,24 @@ function page(topic, range, edge) {
 function search(topic, asked) {
   let held = { records: [], searched: 0, at_end: false };
   let wanted = SEARCH_ROWS;
+  let refusal = null;
+  const noted = (error) => {
+    if (error.status === 400) refusal = error;
+    throw error;
+  };
   const isBusy = () => !held.at_end && held.records.length < wanted;
   const load = async (signal) => {
+    if (refusal) throw refusal;
     if (!isBusy()) return held;
-    const found = await api("search", { topic, ...asked, ...(held.cursor && { from: held.cursor, offset: null }) }, signal);
+    const onwards = held.cursor && { from: held.cursor, offset: null };
+    const found = await api("search", { topic, ...asked, ...onwards }, signal).catch(noted);
     return (held = { ...found, records: [...held.records, ...found.records], searched: held.searched + found.searched });
   };
-  const draw = ({ records, searched, at_end }) => [
+  const draw = ({ records, searched, at_end, is_held }) => [
     card(
       null,
-      el("p.status", isBusy() && badge("plain", "searching"), `Found ${whole(records.length)} in ${counted(searched, "record")}`, at_end ? ", which is all." : " so far."),
+      el("p.status", isBusy() && badge("plain", "searching"), `Found ${whole(records.length)} in ${counted(searched, "record")}`, at_end && !is_held ? ", which is all." : " so far."),
+      note("faint", is_held && "Later records wait for an open transaction."),
       listing(topic, records, at_end ? "No record matches." : "None yet."),
       !at_end && !isBusy() && el("p.pager", button(".quiet", "Find more", () => (wanted = records.length + SEARCH_ROWS))),
     ),
@@ -101,7 +109,7 @@ export function records(parameters) {
   const fields = [
     ["range", "Any range", range],
     ["offset", "From offset", offset],
-    ["from", "From time, or 15m", from],
+    ["from", "From time", from],
     ["key", "Key is", key],
     ["text", "Contains text", text],
   ];

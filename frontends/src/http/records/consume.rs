@@ -37,6 +37,7 @@ const PAGE_BYTES: [u32; 2] = [256 << 10, 4 << 20];
 const MAX_TEXT_BYTES: usize = 1024;
 
 /// What to read, and which of it is wanted.
+#[derive(Clone)]
 pub(in crate::http) struct Search {
     request: api::ReadRequest,
     filter: Filter,
@@ -64,6 +65,8 @@ pub(in crate::http) struct Collected<T> {
     /// After all of those.
     pub cursor: String,
     pub at_end: bool,
+    /// Later records wait for an open transaction.
+    pub is_held: bool,
 }
 
 impl Search {
@@ -113,7 +116,7 @@ impl Records {
         if wait > Some(MAX_WAIT) {
             return Err(invalid("wait is at most 30s"));
         }
-        search.request.wait_ms = wait.unwrap_or_default().as_millis() as u32;
+
         let crowded = |_| ErrorKind::Overloaded.error("too many reads are waiting on this node; try again");
         let _waiting = wait.map(|_| self.waits.try_acquire()).transpose().map_err(crowded)?;
         let count = query.number("count")?.unwrap_or(usize::MAX);
@@ -129,16 +132,22 @@ impl Records {
             (line, bytes)
         };
         let limits = Limits { records: count, bytes: ANSWER_BYTES };
+        let deadline = Instant::now() + wait.unwrap_or_default();
         let answering = pin!(async {
-            // The wait comes before the turn, so that idle readers keep nobody from theirs.
-            if wait.is_some() {
-                search.request.from = Some(From::Cursor(wait_for_records(&backend, &who, &search.request).await?));
-                search.request.wait_ms = 0;
+            loop {
+                // The wait comes before the turn, so that idle readers keep nobody from theirs.
+                if wait.is_some() {
+                    search.request.from =
+                        Some(From::Cursor(wait_for_records(&backend, &who, &search.request, deadline).await?));
+                }
+                let _turn = self.answers.acquire().await;
+                let collected = collect(&backend, &who, search.clone(), limits, line.clone()).await?;
+                if !collected.records.is_empty() || Instant::now() >= deadline {
+                    let memory = backend.reads.memory.for_answer(collected.bytes).await;
+                    return Ok((collected, memory));
+                }
+                search.request.from = Some(From::Cursor(collected.cursor));
             }
-            let _turn = self.answers.acquire().await;
-            let collected = collect(&backend, &who, search, limits, line).await?;
-            let memory = backend.reads.memory.for_answer(collected.bytes).await;
-            Ok((collected, memory))
         });
         let (collected, memory) = who.while_allowed(&[Need::Topic(Read, &topic)], answering).await?;
         let body = Bytes::from_owner(Charged { body: collected.records.concat(), _memory: memory });
@@ -147,10 +156,17 @@ impl Records {
     }
 }
 
-/// Waits until there is a record where `request` begins, or for as long as it says, and gives the cursor of that place.
-async fn wait_for_records(backend: &Backend, who: &Principal, request: &api::ReadRequest) -> Result<String> {
+/// Waits until there is a record where `request` begins, or until `deadline`, and gives the cursor of that place.
+async fn wait_for_records(
+    backend: &Backend,
+    who: &Principal,
+    request: &api::ReadRequest,
+    deadline: Instant,
+) -> Result<String> {
     let cursor = backend.starting_cursor(request).await?.1.to_string();
-    let request = api::ReadRequest { from: Some(From::Cursor(cursor.clone())), max_bytes: 1, ..request.clone() };
+    let wait_ms = deadline.saturating_duration_since(Instant::now()).as_millis() as u32 + 1;
+    let request =
+        api::ReadRequest { from: Some(From::Cursor(cursor.clone())), max_bytes: 1, wait_ms, ..request.clone() };
     backend.read_page(who, &ReadTurn::default(), &request).await.map(|_| cursor)
 }
 
@@ -177,7 +193,8 @@ pub(in crate::http) async fn collect<T: Send + 'static>(
 ) -> Result<Collected<T>> {
     let render = Arc::new(render);
     let turn = ReadTurn::default();
-    let mut all = Collected { records: Vec::new(), bytes: 0, searched: 0, cursor: String::new(), at_end: false };
+    let mut all =
+        Collected { records: Vec::new(), bytes: 0, searched: 0, cursor: String::new(), at_end: false, is_held: false };
     let deadline = Instant::now() + SEARCH_TIME;
     request.max_bytes = PAGE_BYTES[0];
     loop {
@@ -205,7 +222,10 @@ pub(in crate::http) async fn collect<T: Send + 'static>(
                 }
                 !all.has_reached(limits)
             })?;
-            Ok::<_, rangelog_protocol::Error>((Collected { cursor: cursor.to_string(), at_end, ..all }, looked_at))
+            Ok::<_, rangelog_protocol::Error>((
+                Collected { cursor: cursor.to_string(), at_end, is_held: page.is_held, ..all },
+                looked_at,
+            ))
         };
         let looked_at;
         (all, looked_at) = backend.reads.memory.decode(&batches, searching).await?;

@@ -3,6 +3,7 @@
 
 mod consume;
 mod produce;
+mod retries;
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use axum::{
     routing::get,
 };
 pub(super) use consume::{Collected, Limits, Search, collect};
-pub(super) use produce::{sequence_for, store};
+pub(super) use produce::{await_quota, sequence_for, store};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -38,7 +39,7 @@ pub(super) fn routes(node: Arc<dyn Observed>) -> Router {
     let [bodies, waits, answers] = [BODY_MEMORY, WAITING_READS, ANSWERS_AT_ONCE].map(Semaphore::new);
     let reader = Arc::new(Records { node, bodies, waits, answers });
     let writer = reader.clone();
-    let query = |uri: &Uri| Query::parse(uri.query().unwrap_or_default().as_bytes());
+    let query = |uri: &Uri| Query::parse_strictly(uri.query().unwrap_or_default().as_bytes());
     let read = move |Path(topic): Path<String>, who: Who, uri: Uri| async move {
         let answer = async { reader.consume(serving(&*reader.node, who)?, topic, &query(&uri)).await };
         answer.await.unwrap_or_else(|error| as_json(Err(error)))

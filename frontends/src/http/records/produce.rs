@@ -3,7 +3,9 @@
 //! An `Idempotency-Key` stands for a producer that sends this one request. So the ranges' producer tables recognise a
 //! retry, through any node and after any failover (R6).
 
-use axum::{extract::Request, http::HeaderMap};
+use std::time::Duration;
+
+use axum::{body::HttpBody, extract::Request, http::HeaderMap};
 use bytes::Bytes;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::Session;
@@ -18,7 +20,7 @@ use rangelog_protocol::{
 use ring::digest;
 use serde_json::{Value, json};
 
-use super::Records;
+use super::{Records, retries};
 use crate::{
     Backend,
     http::{answers::read_body, query::Query},
@@ -28,6 +30,9 @@ use crate::{
 /// A record takes ten times the memory of the shortest line.
 const MAX_RECORDS: usize = 100_000;
 const MAX_KEY_BYTES: usize = 256;
+
+/// Well within the life of a connection.
+const MAX_THROTTLE: Duration = Duration::from_secs(20);
 
 impl Records {
     pub(super) async fn produce(
@@ -51,30 +56,45 @@ impl Records {
         let sequence = idempotency_key(request.headers())?
             .map(|key| sequence_for(&[who.name().unwrap_or_default().as_bytes(), key]));
 
+        // The wait comes before the body is read, so that a user who is over its quota holds none of the node's memory.
+        let declared = request.body().size_hint().lower().min(MAX_BATCH_BYTES as u64) as usize;
+        await_quota(&who, declared).await?;
         let (body, _memory) = read_body(request.into_body(), MAX_BATCH_BYTES, &self.bodies).await?;
-        let bytes = body.len();
+        who.reserve(body.len().saturating_sub(declared)).into_iter().for_each(|turn| turn.redeem());
         let records = backend.runtime.blocking(move || records_in(body, format, key)).await?;
         let request = api::ProduceRequest { topic: topic.clone(), records, range, sequence, ..Default::default() };
-        let api::ProduceResponse { positions, duplicate, .. } = store(&backend, &who, request, bytes).await?;
+        let api::ProduceResponse { positions, duplicate, .. } = store(&backend, &who, request).await?;
         let records = positions.len();
         let positions = Vec::from_iter(positions.iter().map(|at| json!({ "range": at.range, "offset": at.offset })));
         Ok(json!({ "topic": topic, "records": records, "duplicate": duplicate, "positions": positions }))
     }
 }
 
-/// Waits for the user's quota, and produces.
-pub(in crate::http) async fn store(
-    backend: &Backend,
-    who: &Principal,
-    request: api::ProduceRequest,
-    bytes: usize,
-) -> Result<api::ProduceResponse> {
+pub(in crate::http) async fn await_quota(who: &Principal, bytes: usize) -> Result<()> {
+    if who.produce_throttle_time() > MAX_THROTTLE {
+        return Err(ErrorKind::Overloaded.error("your user is far over its producer_byte_rate; try again later"));
+    }
     if let Some(turn) = who.reserve(bytes) {
         turn.wait(|| ()).await;
         turn.redeem();
     }
-    let stored = backend.admit_records(who, &mut Session::new(&backend.writes), request).await?.await;
-    stored.map_err(|error| match error.kind() {
+    Ok(())
+}
+
+pub(in crate::http) async fn store(
+    backend: &Backend,
+    who: &Principal,
+    request: api::ProduceRequest,
+) -> Result<api::ProduceResponse> {
+    let sent = request.sequence.is_some().then(|| request.clone());
+    let storing = async {
+        let stored = backend.admit_records(who, &mut Session::new(&backend.writes), request).await?.await?;
+        if let Some(sent) = sent {
+            retries::check(backend, &sent, &stored).await?;
+        }
+        Ok(stored)
+    };
+    storing.await.map_err(|error: rangelog_protocol::Error| match error.kind() {
         ErrorKind::OutOfSequence => {
             error.kind().error("other records are stored under that Idempotency-Key; give each request its own")
         }

@@ -60,8 +60,9 @@ pub(super) async fn search(backend: &Backend, who: &Principal, query: &Query) ->
     let search = Search::parse(query.name("topic")?, query, backend.runtime.now_ms())?;
     let limits = Limits { records: RECORDS_SHOWN, bytes: usize::MAX };
     let render = |range, offset, record: &Record, _: &Cursor| (shown(range, offset, record, IN_A_LIST), 0);
-    let Collected { records, searched, cursor, at_end, .. } = collect(backend, who, search, limits, render).await?;
-    Ok(json!({ "records": records, "searched": searched, "cursor": cursor, "at_end": at_end }))
+    let Collected { records, searched, cursor, at_end, is_held, .. } =
+        collect(backend, who, search, limits, render).await?;
+    Ok(json!({ "records": records, "searched": searched, "cursor": cursor, "at_end": at_end, "is_held": is_held }))
 }
 
 /// One record, at far greater length than in a list.

@@ -110,7 +110,7 @@ impl Consume {
             closed = source.close() => closed.context("not all that was printed has been committed")?,
             () = stop_insisted(&mut stops) => bail!("stopped before the last commit; some records may come again"),
         }
-        if copied.is_ok() && !self.follow && !self.uncommitted && self.count.is_none() && self.until.is_none() {
+        if copied.is_ok() && !self.follow && !self.uncommitted && self.count.is_none() {
             held::warn(&client, &self.topic, self.range).await;
         }
         copied

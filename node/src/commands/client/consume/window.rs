@@ -4,12 +4,12 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap, VecDeque},
+    collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque},
     ops::Range,
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use rangelog_client::{Client, Reader, ReaderBuilder, Result, Start, StoredRecord};
+use rangelog_client::{Client, Reader, ReaderBuilder, Result, Start, StoredRecord, TopicDescription};
 use rangelog_protocol::{Offset, cursor::Cursor};
 
 use super::Consume;
@@ -36,23 +36,27 @@ impl Window {
         };
         let mut ranges = client.offsets(&asked.topic).await?;
         ranges.retain(|it| asked.range.is_none_or(|range| range == it.range));
+        let begin = cursor_at(asked.range, start.clone()).await?;
         let end = cursor_at(asked.range, Start::End).await?;
-        let bounded = stream::iter(ranges).map(async |it| {
-            let offset_of = async |start| {
-                cursor_at(Some(it.range), start)
-                    .await
-                    .map(|at| at.position(it.range).map_or(it.start, |offset| offset.0))
-            };
-            let from = if start == Start::Beginning { it.start } else { offset_of(start.clone()).await? };
+        let family = if end.frontier().is_some() {
+            Family::of(client.describe_topic(&asked.topic).await?)
+        } else {
+            Family::default()
+        };
+        let finished = family.ancestors(begin.frontier().into_iter().flat_map(|frontier| frontier.keys().copied()));
+        let bounded = stream::iter(ranges.into_iter().filter(|it| !finished.contains(&it.range))).map(async |it| {
+            let offset_in = |cursor: &Cursor| cursor.position(it.range).map(|offset| offset.0);
             let to = match asked.until {
-                Some(time) => offset_of(Start::Time(time.saturating_add(DISORDER_MS))).await?,
-                None => end.position(it.range).map_or(it.end, |offset| offset.0),
+                Some(time) => {
+                    offset_in(&cursor_at(Some(it.range), Start::Time(time.saturating_add(DISORDER_MS))).await?)
+                }
+                None => offset_in(&end),
             };
-            Result::<_>::Ok((it.range, from..to))
+            Result::<_>::Ok((it.range, offset_in(&begin).unwrap_or(it.start)..to.unwrap_or(it.end)))
         });
         let mut window: BTreeMap<_, _> = bounded.buffered(RANGES_AT_ONCE).try_collect().await?;
         if let Some(count) = asked.tail {
-            narrow(client, asked, &mut window, count).await?;
+            narrow(client, asked, &family, &mut window, count).await?;
         }
         let mut resume = end.frontier().is_none().then(|| end.clone());
         let mut left = VecDeque::new();
@@ -60,7 +64,8 @@ impl Window {
             resume.iter_mut().for_each(|cursor| cursor.set_position(range, Offset(offsets.start)));
             if !offsets.is_empty() {
                 // The beginning moves with retention, and an offset would be left behind by it.
-                let start = if asked.tail.is_none() { start.clone() } else { Start::Offset(offsets.start) };
+                let is_whole = asked.tail.is_none() && start == Start::Beginning;
+                let start = if is_whole { Start::Beginning } else { Start::Offset(offsets.start) };
                 left.push_back((asked.reader(client, Some(range), start), offsets.end));
             }
         }
@@ -103,20 +108,56 @@ impl Window {
     }
 }
 
+/// The parents of each range of an elastic topic.
+#[derive(Default)]
+struct Family(BTreeMap<u32, Vec<u32>>);
+
+impl Family {
+    fn of(topic: TopicDescription) -> Self {
+        Self(topic.ranges.into_iter().filter_map(|it| Some((it.range, it.lineage?.parents))).collect())
+    }
+
+    fn parents(&self, range: u32) -> impl Iterator<Item = u32> {
+        self.0.get(&range).into_iter().flatten().copied()
+    }
+
+    fn ancestors(&self, of: impl Iterator<Item = u32>) -> BTreeSet<u32> {
+        let mut ancestors = BTreeSet::new();
+        let mut next = Vec::from_iter(of);
+        while let Some(range) = next.pop() {
+            next.extend(self.parents(range).filter(|&parent| ancestors.insert(parent)));
+        }
+        ancestors
+    }
+}
+
 /// Moves the ranges' starts up, until they hold only the newest `count` records that are wanted.
-async fn narrow(client: &Client, asked: &Consume, window: &mut BTreeMap<u32, Range<u64>>, count: usize) -> Result<()> {
+async fn narrow(
+    client: &Client,
+    asked: &Consume,
+    family: &Family,
+    window: &mut BTreeMap<u32, Range<u64>>,
+    count: usize,
+) -> Result<()> {
     let mut newest = BinaryHeap::new();
-    let tails = window.clone().into_iter().map(|(range, offsets)| tail_of(client, asked, range, offsets, count));
+    let mut ceilings = BTreeMap::<u32, i64>::new();
+    let tails =
+        window.clone().into_iter().rev().map(async |(range, offsets)| {
+            tail_of(client, asked, range, offsets, count).await.map(|tail| (range, tail))
+        });
     let mut tails = stream::iter(tails).buffered(RANGES_AT_ONCE);
-    while let Some(tail) = tails.try_next().await? {
-        // Producers' clocks differ. No record counts as newer than one after it, so that what is kept has no holes.
-        let mut latest = i64::MAX;
-        for (timestamp, range, offset) in tail.into_iter().rev() {
+    while let Some((range, tail)) = tails.try_next().await? {
+        // Producers' clocks differ. No record counts as newer than one after it, in its range or in a descendant.
+        let mut latest = ceilings.remove(&range).unwrap_or(i64::MAX);
+        for (timestamp, offset) in tail.into_iter().rev() {
             latest = latest.min(timestamp);
             newest.push(Reverse((latest, range, offset)));
             if newest.len() > count {
                 newest.pop();
             }
+        }
+        for parent in family.parents(range) {
+            ceilings.entry(parent).and_modify(|ceiling| *ceiling = latest.min(*ceiling)).or_insert(latest);
         }
     }
     window.values_mut().for_each(|offsets| offsets.start = offsets.end);
@@ -126,14 +167,14 @@ async fn narrow(client: &Client, asked: &Consume, window: &mut BTreeMap<u32, Ran
     Ok(())
 }
 
-/// The timestamp and the place of the last `count` wanted records among `offsets`, in order.
+/// The timestamp and the offset of the last `count` wanted records among `offsets`, in order.
 async fn tail_of(
     client: &Client,
     asked: &Consume,
     range: u32,
     mut offsets: Range<u64>,
     count: usize,
-) -> Result<VecDeque<(i64, u32, u64)>> {
+) -> Result<VecDeque<(i64, u64)>> {
     let mut tail = VecDeque::new();
     // Offsets have gaps, and few records may have the key, so it steps back ever further.
     let mut step = count as u64;
@@ -143,7 +184,7 @@ async fn tail_of(
         let mut earlier = VecDeque::new();
         while let Some(record) = reader.next().await?.filter(|record| record.offset < offsets.end) {
             if asked.wants(&record) {
-                earlier.push_back((record.timestamp, range, record.offset));
+                earlier.push_back((record.timestamp, record.offset));
                 if earlier.len() + tail.len() > count {
                     earlier.pop_front();
                 }

@@ -109,8 +109,7 @@ impl Import {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         let client = self.report.target.client()?;
         let backup = self.read().with_context(|| format!("cannot import {:?}", self.file))?;
-        let here =
-            BTreeSet::from_iter(client.list_users().await?.into_iter().filter(|it| !it.no_password).map(|it| it.user));
+        let here = BTreeSet::from_iter(client.list_users().await?.into_iter().map(|it| it.user));
         let existing = Vec::from_iter(backup.users.iter().map(SavedUser::name).filter(|name| here.contains(*name)));
         for user in &backup.users {
             let unfinished = || format!("the import stopped at user {:?}, and may be run again", user.name());
@@ -123,8 +122,10 @@ impl Import {
         }
         let imported = json!({ "users": backup.users.len(), "quotas": backup.quotas.len(), "existing": existing });
         self.report.print(&imported, |_| {
-            let kept =
-                format!("These were here, and keep their passwords and roles: {}", printable(&existing.join(", ")));
+            let kept = format!(
+                "These were here, and keep any password and role that they were given: {}",
+                printable(&existing.join(", "))
+            );
             format!("Imported {}.\n{}", backup.contents(), if existing.is_empty() { "" } else { &kept })
         })
     }
