@@ -188,6 +188,23 @@ fn a_crowded_table_forgets_only_those_idle_longest_and_before_it_is_full() {
 }
 
 #[test]
+fn idempotency_keys_leave_room_for_producers_and_are_the_first_to_be_forgotten() {
+    let now = Instant::now();
+    let mut table = table([0], now);
+    let request = |id| Batch::of(&[Record::default()], Some(Sequence::of_one_request(id)));
+    (1000..)
+        .take(MAX_WITH_REQUESTS - 1)
+        .for_each(|id| table.record(&request(id), None, Offset(0), now + Duration::from_millis(id as u64)));
+    assert_eq!(judge(&table, request(8), Sparse), Err(ErrorKind::Overloaded));
+    assert_eq!(judge(&table, request(1000), Sparse), Ok(duplicate(0, 1)));
+    assert_eq!(judge(&table, batch(8, 0, 0), Consecutive), Ok(Verdict::New));
+
+    table.expire(now + CROWDED_EXPIRY * 2);
+    assert_eq!([1000, 20_000].map(|id| judge(&table, request(id), Sparse)), [Ok(Verdict::New), Ok(duplicate(0, 1))]);
+    assert_eq!(judge(&table, batch(7, 1, 0), Consecutive), Ok(duplicate(100, 2)));
+}
+
+#[test]
 fn only_the_committed_parts_of_the_newest_batch_are_recalled() {
     let now = Instant::now();
     let [lower, _] = KeySpan::ALL.halves().unwrap();
