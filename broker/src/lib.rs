@@ -126,6 +126,7 @@ impl Broker {
         let tier = Tier::start(runtime, config.tier_cache_bytes, tier::finder(cluster.clone()));
         let replica = Replica::start(peers, store, tier);
         runtime.spawn("uploader", tier::upload_sealed(runtime.clone(), cluster.clone(), replica.clone()));
+        let usage = Usage::start(runtime, peers, cluster, store, config.replica_manager.interval);
         disk::start(runtime, cluster, store, &config.replica_manager);
         replica_manager::start(runtime, cluster.clone(), store, &replica, config.replica_manager);
         let control =
@@ -159,7 +160,7 @@ impl Broker {
             default_ranges: config.default_ranges,
             min_replicas: config.min_replicas,
         };
-        Ok(Self { topics, reads, writes, usage: Usage::start(runtime, peers, cluster, store) })
+        Ok(Self { topics, reads, writes, usage })
     }
 }
 

@@ -19,8 +19,7 @@ use rangelog_runtime::Runtime;
 use tokio::{task::consume_budget, time::sleep};
 
 /// The background count looks at about this many ranges and segments between two pauses.
-const LOOKS_PER_TURN: usize = 8192;
-const PAUSE: Duration = Duration::from_secs(2);
+const LOOKS_PER_TURN: usize = 2048;
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The room that one topic takes.
@@ -42,7 +41,13 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub(crate) fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, store: &Store) -> Arc<Self> {
+    pub(crate) fn start(
+        runtime: &Runtime,
+        peers: &Peers,
+        cluster: &Cluster,
+        store: &Store,
+        pause: Duration,
+    ) -> Arc<Self> {
         let usage = Arc::new(Self {
             cluster: cluster.clone(),
             peers: peers.clone(),
@@ -51,7 +56,7 @@ impl Usage {
         });
         let asked = usage.clone();
         peers.handle(move |_, request| asked.clone().answer(request));
-        runtime.spawn("usage", usage.clone().keep_count());
+        runtime.spawn("usage", usage.clone().keep_count(pause));
         usage
     }
 
@@ -105,9 +110,9 @@ impl Usage {
     }
 
     /// Goes round all ranges, a fixed number in each turn.
-    async fn keep_count(self: Arc<Self>) {
+    async fn keep_count(self: Arc<Self>, pause: Duration) {
         loop {
-            sleep(PAUSE).await;
+            sleep(pause).await;
             let mut held = BTreeMap::new();
             let mut next = Some(Default::default());
             while let Some(first) = next.take() {
@@ -124,7 +129,7 @@ impl Usage {
                 }
                 drop(metadata);
                 if next.is_some() {
-                    sleep(PAUSE).await;
+                    sleep(pause).await;
                 }
             }
             self.cluster.note_used_bytes(held.values().map(|count| count.held).sum());

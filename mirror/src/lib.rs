@@ -1,8 +1,8 @@
 //! Mirrors: topics that are copied from Kafka, or from another Rangelog cluster, with their offsets.
 //!
 //! A mirror is a client of its `source`, over Kafka's protocol. Each node's `copier` fetches the partitions of the
-//! ranges that it is the primary of, so the work fails over with them. The Raft leader has the `topics` and their groups'
-//! `positions` follow the source. Any node can `start` a mirror, give its `status` and `promote` it.
+//! ranges that it is the primary of, so the work fails over with them. The Raft leader has the `topics` and their
+//! groups' `positions` follow the source. Any node can `start` a mirror, give its `status` and `promote` it.
 
 mod copier;
 mod positions;

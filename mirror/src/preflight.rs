@@ -24,7 +24,8 @@ const PLUG_INS: [&str; 4] = [
 /// Only Rangelog's topics have it.
 const OWN_SETTING: &str = "queue.max_attempts";
 
-/// One sentence for each. It fails only if the topics' settings cannot be read, since then their retention is not known.
+/// One sentence for each. It fails only if the topics' settings cannot be read, since then their retention is not
+/// known.
 pub(crate) async fn not_honoured(
     source: &mut Source,
     survey: &Survey,
@@ -63,7 +64,9 @@ async fn of_topics(source: &mut Source, survey: &Survey, metadata: &Metadata) ->
     let mut findings =
         Vec::from_iter(refusals.into_iter().map(|(why, names)| format!("Topic {}: {why}.", some_of(names))));
     if is_rangelog {
-        findings.push("Kafka's protocol does not show queues, so their positions are not copied. Cursors hold in one cluster only.".to_owned());
+        let finding =
+            "Kafka's protocol does not show queues, so they are not copied. Cursors hold in one cluster only.";
+        findings.push(finding.to_owned());
     }
     Ok(findings)
 }
@@ -75,7 +78,8 @@ async fn of_groups(source: &mut Source, survey: &Survey) -> Result<Vec<String>> 
     }
     let mut refusals = BTreeMap::<_, Vec<_>>::new();
     for group in groups.values().filter(|group| group.kind == "streams") {
-        let why = "Rangelog has no streams groups. The positions are copied; start the application with group.protocol=classic";
+        let why = "Rangelog has no streams groups. The positions are copied; \
+                   start the application with group.protocol=classic";
         refusals.entry(why.to_owned()).or_default().push(format!("{:?}", group.name));
     }
     let names = Vec::from_iter(groups.values().filter(|group| group.has_settings()).map(|group| group.name.as_str()));

@@ -1,7 +1,7 @@
 //! Makes a mirror's topics writable (M3).
 //!
-//! Nothing here can keep a producer from the source. What can be seen is that the source's ends and positions stand still,
-//! and that no group there is about to move on. A promotion waits a while for that, and is refused without it.
+//! Nothing here can keep a producer from the source. What can be seen is that the source's ends and positions stand
+//! still, and that no group there is about to move on. A promotion waits a while for that, and is refused without it.
 
 use std::{collections::BTreeMap, time::Duration};
 

@@ -37,7 +37,10 @@ fn a_topic_is_created_altered_trimmed_and_deleted() {
             "tiered": false}]});
     assert_eq!((&described["ranges"][0]["start"], &described["ranges"][1]), (&json!(1), &added));
     let listed = cli.run("topic list").success();
-    assert_eq!(listed, "TOPIC   RANGES  REPLICAS  KIND\norders  2       1         partitioned\n");
+    assert!(
+        listed.starts_with("TOPIC   RANGES  REPLICAS  KIND         SIZE\norders  2       1         partitioned  "),
+        "{listed}"
+    );
     assert_eq!(cli.run("consume orders").success(), "b\nc\n");
 
     cli.run("topic delete orders").success();

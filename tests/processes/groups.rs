@@ -53,7 +53,7 @@ fn a_group_commits_what_count_let_it_print_and_is_described_reset_and_deleted() 
     };
     assert_eq!(cli.run("consume orders --group billing --count 3").success(), lines(0..3));
     let row = json!({"topic": "orders", "range": 0, "committed": 3, "end": 10, "lag": 7, "member": null, "host": null});
-    assert_eq!(cli.json("group describe billing").unwrap()["ranges"], json!([row]));
+    assert_eq!(cli.standing("billing")["ranges"], json!([row]));
     assert_eq!(lag().as_deref(), Some(r#"rangelog_group_lag{node="1",group="billing",topic="orders"} 7"#));
     assert_eq!(cli.run("consume orders --group billing").success(), lines(3..10));
     assert_eq!(cli.run("consume orders --group billing").success(), "");
@@ -64,7 +64,10 @@ fn a_group_commits_what_count_let_it_print_and_is_described_reset_and_deleted() 
     cli.run("group reset billing --topic orders --to 8").success();
     assert_eq!(cli.run("consume orders --group billing").success(), lines(8..10));
 
-    assert_eq!(cli.run("group list").success(), "GROUP    KIND    MEMBERS\nbilling  native  0\n");
+    assert_eq!(
+        cli.run("group list").success(),
+        "GROUP    KIND    MEMBERS  LAG  BEHIND\nbilling  native  0        0    0.0s\n"
+    );
     cli.run("group delete billing").success();
     cli.run("group describe billing").assert_failure(1, &["does not exist"]);
     cli.run("consume nothing --group billing").assert_failure(1, &["does not exist"]);

@@ -14,7 +14,7 @@ fn contents(cli: &Cli) -> Value {
     };
     let topic = cli.json("topic describe orders").unwrap();
     let ranges = Vec::from_iter(topic["ranges"].as_array().unwrap().iter().map(|it| [&it["start"], &it["end"]]));
-    let groups = ["billing", "workers"].map(|group| cli.json(&format!("group describe {group}")).unwrap());
+    let groups = ["billing", "workers"].map(|group| cli.standing(group));
     let records = [0, 1, 2].map(records);
     json!([topic["settings"], ranges, records, groups])
 }

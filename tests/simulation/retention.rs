@@ -50,7 +50,8 @@ fn age_counts_from_when_a_record_was_stored_whatever_its_timestamp() {
 #[test]
 #[cfg(debug_assertions)]
 fn a_roll_costs_the_same_however_many_segments_its_range_has() {
-    // The replica manager's sweep is left out, since it looks at a fixed number of segments in each interval.
+    // The replica manager's sweep and the count of bytes are left out, since they look at a fixed number of segments in
+    // each interval.
     let setup = Setup::nodes(2).configure(|_, settings| {
         settings.broker.replica_manager.interval = SECOND * 3600;
         settings.broker.cleaner.merge_delay = SECOND * 3600;

@@ -35,7 +35,8 @@ pub struct Records(pub Vec<Bytes>);
 #[derive(Clone, Debug, Default)]
 pub struct OrNull<T>(pub Option<T>);
 
-/// Declares the structs of a message that is read (`Decode:`) or written (`Encode:`), with fields in their order on the wire.
+/// Declares the structs of a message that is read (`Decode:`) or written (`Encode:`), with fields in their order on the
+/// wire.
 ///
 /// `name: Type [3..] = default` is carried from version 3 on, and is `default` before. `Option` means nullable.
 /// A field that nothing reads has a name that starts with `_`.

@@ -68,8 +68,8 @@ impl Cluster {
         self.change_mirror(name, Change::Stop(wire::Flag {})).await
     }
 
-    /// Makes all of a mirror's topics writable at once (M3). If they were `checked` up to its newest range, it is refused
-    /// when there has been a newer one or a failure since.
+    /// Makes all of a mirror's topics writable at once (M3). If they were `checked` up to its newest range, it is
+    /// refused when there has been a newer one or a failure since.
     pub async fn promote_mirror(&self, name: &str, checked: Option<RangeId>) -> Result<()> {
         self.change_mirror(name, Change::Promote(wire::Promotion { newest_range: checked.map(|it| it.0) })).await
     }

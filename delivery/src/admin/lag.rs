@@ -210,8 +210,8 @@ impl Delivery {
         }))
     }
 
-    /// The lag in each range of an elastic topic as of the latest tallies, and where it begins, for a group with positions in
-    /// its partitions.
+    /// The lag in each range of an elastic topic as of the latest tallies, and where it begins, for a group with
+    /// positions in its partitions.
     pub(super) fn lags_by_partition(
         &self,
         metadata: &Metadata,

@@ -1,4 +1,5 @@
-//! What orchestrators, monitoring and people ask of a node: `/healthz`, `/readyz`, `/metrics`, the console, and records.
+//! What orchestrators, monitoring and people ask of a node: `/healthz`, `/readyz`, `/metrics`, the console, and
+//! records.
 //!
 //! Only `api` and `records` need the cluster, so the rest answers while the node recovers or is cut off.
 

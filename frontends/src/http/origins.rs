@@ -1,7 +1,7 @@
 //! Keeps other sites' pages from acting as the user of a browser, and lets in those that the operator has named.
 //!
-//! A browser sends its saved login with any page's request, but it always says which site the page is from. Programs say
-//! nothing of the kind, and are not in question here.
+//! A browser sends its saved login with any page's request, but it always says which site the page is from. Programs
+//! say nothing of the kind, and are not in question here.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -69,7 +69,8 @@ fn refusal(headers: &HeaderMap, trusts_name: bool) -> Option<&'static str> {
         Some("a page of another site may change nothing here; to let it produce, add its origin to http_origins\n")
     } else if !trusts_name && !origin.flatten().is_some_and(|origin| is_no_sites(origin.host())) {
         Some(
-            "this node has no logins, so a browser changes nothing under this name; add the page's origin to http_origins\n",
+            "this node has no logins, so a browser changes nothing under this name; \
+             add the page's origin to http_origins\n",
         )
     } else {
         None

@@ -74,8 +74,8 @@ impl Page {
         api::ReadBatchesResponse { ranges: ranges.collect(), cursor: self.cursor.to_string(), at_end: self.at_end }
     }
 
-    /// Shows each record to `visit`, with the cursor after it, for as long as that says to go on. Gives the cursor after
-    /// the last that was shown, and whether that is at the end.
+    /// Shows each record to `visit`, with the cursor after it, for as long as that says to go on. Gives the cursor
+    /// after the last that was shown, and whether that is at the end.
     pub(crate) fn walk(&self, mut visit: impl FnMut(u32, Offset, &Record, &Cursor) -> bool) -> Result<(Cursor, bool)> {
         let mut cursor = self.cursor.clone();
         let mut goes_on = true;

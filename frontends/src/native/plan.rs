@@ -55,7 +55,8 @@ impl Checked {
             .map(|it| it.producer)
     }
 
-    /// Whether an attempt that was divided among so many ranges could have left these numbers of records in some of them.
+    /// Whether an attempt that was divided among so many ranges could have left these numbers of records in some of
+    /// them.
     pub(super) fn could_leave(&self, ranges: u32, shares: &BTreeMap<u32, u32>) -> bool {
         let mut counts = BTreeMap::<u32, u32>::new();
         self.routes(ranges).for_each(|range| *counts.entry(range).or_default() += 1);

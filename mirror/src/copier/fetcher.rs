@@ -1,7 +1,7 @@
 //! Copies the partitions that one of the source's brokers leads. It fetches the next records while it stores the last.
 //!
-//! A range takes an append only where it ends. So a failed one cannot leave a hole, and two fetchers of one range cannot
-//! store anything twice (M2).
+//! A range takes an append only where it ends. So a failed one cannot leave a hole, and two fetchers of one range
+//! cannot store anything twice (M2).
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

@@ -1,5 +1,5 @@
-//! Shares out the ranges of a mirror that this node is the primary of: one fetcher for each of the source's brokers that
-//! leads any of their partitions.
+//! Shares out the ranges of a mirror that this node is the primary of: one fetcher for each of the source's brokers
+//! that leads any of their partitions.
 
 mod batches;
 mod fetcher;

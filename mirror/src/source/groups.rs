@@ -1,4 +1,5 @@
-//! The source's groups, and their positions. Each broker lists the groups that it coordinates, and is asked about those.
+//! The source's groups, and their positions. Each broker lists the groups that it coordinates, and is asked about
+//! those.
 
 use std::sync::Arc;
 
@@ -33,7 +34,14 @@ messages! { Decode:
     struct Shared { index: i32, start: i64, _leader_epoch: i32, error: i16, _why: String }
 
     struct ClassicResponse { groups: Vec<Classic> }
-    struct Classic { error: i16, _name: String, _state: String, protocol: String, _assignor: String, members: Vec<Member> }
+    struct Classic {
+        error: i16,
+        _name: String,
+        _state: String,
+        protocol: String,
+        _assignor: String,
+        members: Vec<Member>,
+    }
     struct Member { _id: String, _client: String, _host: String, _subscription: Bytes, assignment: Bytes }
     struct Assignment { _version: i16, topics: Vec<Assigned> }
     struct Assigned { name: String, partitions: Vec<i32> }

@@ -54,7 +54,8 @@ impl Source {
         Ok(response.resources.into_iter().flat_map(|it| it.acls).map(|acl| acl.principal).collect())
     }
 
-    /// The kinds of quota that are set, each as whom it is for and what it limits, such as `user` and `producer_byte_rate`.
+    /// The kinds of quota that are set, each as whom it is for and what it limits, such as `user` and
+    /// `producer_byte_rate`.
     pub async fn quota_kinds(&mut self) -> Result<BTreeSet<(String, String)>> {
         let response = self.ask_any(&QuotasRequest::default()).await?;
         check(response.error)?;

@@ -92,7 +92,8 @@ fn a_record_is_produced_and_looked_at(desk @ Desk { browser, .. }: &Desk) {
 fn records_are_found_by_key_text_and_time(desk @ Desk { browser, .. }: &Desk) {
     let record = |n: i64| {
         let key = if n == 7 { HOSTILE } else { "plain" };
-        json!({ "key": key, "value": format!("number {n}{}", if n % 50 == 0 { MARKUP } else { "" }), "timestamp": 1_798_200_000_000 + n * 1000 })
+        let value = format!("number {n}{}", if n % 50 == 0 { MARKUP } else { "" });
+        json!({ "key": key, "value": value, "timestamp": 1_798_200_000_000 + n * 1000 })
     };
     desk.produce("hay --format json", (0..3000).map(record));
     desk.open("records?topic=hay");

@@ -62,4 +62,14 @@ impl Cli {
         let ends = described["ranges"].as_array().unwrap().iter().map(|range| range["end"].as_u64());
         ends.sum::<Option<u64>>().ok_or_else(|| described.to_string())
     }
+
+    /// A group's description, without the lags in time, which grow from call to call.
+    #[track_caller]
+    pub fn standing(&self, group: &str) -> Value {
+        let mut described = self.json(&format!("group describe {group}")).unwrap();
+        for range in described["ranges"].as_array_mut().unwrap() {
+            range.as_object_mut().unwrap().remove("lag_ms").unwrap();
+        }
+        described
+    }
 }

@@ -83,9 +83,8 @@ async fn reset(backend: &Backend, who: &Principal, form: &Query) -> Result<Value
         create: None,
     };
     let moved = shared::reset_group(&backend.delivery, who, reset).await?;
-    Ok(
-        json!({ "ranges": Vec::from_iter(moved.iter().map(|it| json!({ "range": it.range, "before": it.from, "after": it.to }))) }),
-    )
+    let ranges = moved.iter().map(|it| json!({ "range": it.range, "before": it.from, "after": it.to }));
+    Ok(json!({ "ranges": Vec::from_iter(ranges) }))
 }
 
 /// One `KEY=VALUE` a line.

@@ -1,5 +1,5 @@
-//! Produce and consume, for `curl`, webhooks and browsers. Records are the JSON lines of `rangelog produce` and `consume`,
-//! and take the same way as those of gRPC.
+//! Produce and consume, for `curl`, webhooks and browsers. Records are the JSON lines of `rangelog produce` and
+//! `consume`, and take the same way as those of gRPC.
 
 mod consume;
 mod produce;

@@ -301,7 +301,7 @@ fn description(Measured { topic, size: TopicSize { bytes, node_bytes, .. } }: &M
     let mirror = topic.mirror.iter().map(|name| format!("Only mirror {name} writes it, until that is promoted.\n"));
     let notes = String::from_iter(mirror.chain(bytes.map(|bytes| format!("One copy takes {}.\n", size(bytes)))));
     let nodes = table(["NODE", "HOLDS"], node_bytes.iter().map(|(node, &bytes)| [node.to_string(), size(bytes)]));
-    format!("Topic {}: {shape}\n{notes}\n{settings}\n{ranges}\n{nodes}\n{problems}", topic.name)
+    format!("Topic {}: {shape}\n{notes}\n{settings}\n{nodes}\n{ranges}\n{problems}", topic.name)
 }
 
 fn assignment(range: &RangeDescription) -> Option<[String; 3]> {

@@ -155,7 +155,8 @@ mod tests {
 
     #[test]
     fn a_login_is_the_same_however_its_file_is_written() {
-        let java = "security.protocol=SASL_SSL\nsasl.mechanism=SCRAM-SHA-512\nsasl.jaas.config=ScramLoginModule required \\\n  \
+        let java = "security.protocol=SASL_SSL\nsasl.mechanism=SCRAM-SHA-512\n\
+                    sasl.jaas.config=ScramLoginModule required \\\n  \
                     username=\"move\" \\\n  password=\"a=b; \\\\\"\\u00e9\";\n";
         let spaced = "# old\nsecurity.protocol : sasl_ssl \nsasl.mechanism SCRAM-SHA-512\t\n\
                       sasl.jaas.config=M required password = 'a=b; \"\\u00e9' username=move;";

@@ -45,7 +45,7 @@ Examples:
   rangelog topic import orders.export --name orders-restored --replicas 1 --set retention.ms=-1
   gunzip < orders.export.gz | rangelog topic import -")]
 pub(crate) struct Import {
-    /// A file that `topic export` wrote, or - for standard input. What comes through a pipe is kept in $TMPDIR meanwhile
+    /// A file that `topic export` wrote, or - for standard input. A pipe is first copied to $TMPDIR
     file: PathBuf,
     /// The topic's name, if it is not to be the exported one's
     #[arg(long)]
