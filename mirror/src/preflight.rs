@@ -56,7 +56,10 @@ async fn of_topics(source: &mut Source, survey: &Survey, metadata: &Metadata) ->
         let replicas = replicas_for(metadata, topic);
         let fewer = (replicas < topic.replicas)
             .then(|| format!("{} replicas become {replicas}, for lack of nodes", topic.replicas));
-        for refusal in translate(&settings, replicas).refused.into_iter().chain(fewer) {
+        let translation = translate(&settings, replicas);
+        let brief = "delete.retention.ms is under a minute, so a deleted key could come back; raise it for the move";
+        let brief = translation.has_brief_tombstones().then(|| brief.to_owned());
+        for refusal in translation.refused.into_iter().chain(fewer).chain(brief) {
             refusals.entry(refusal).or_default().push(name);
         }
         is_rangelog |= settings.iter().any(|setting| setting.key == OWN_SETTING);

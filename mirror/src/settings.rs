@@ -2,7 +2,7 @@
 //!
 //! Promise: a setting that cannot be honoured is named, and never makes the copy delete what the source would keep.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_protocol::{
     Error, ErrorKind, FormatLevel, Result,
@@ -14,6 +14,9 @@ use rangelog_protocol::{
 };
 
 use crate::source::Setting;
+
+/// A source is taken to keep its tombstones at least this long, or any first copy would be given up.
+pub(crate) const LEAST_TOMBSTONE_AGE: Duration = Duration::from_secs(60);
 
 /// As a topic here allows.
 const MAX_VALUE_LEN: usize = 64;
@@ -27,6 +30,14 @@ pub(crate) struct Translation {
     pub taken: BTreeMap<String, String>,
     /// Each is a setting with its value, and why it is left out.
     pub refused: Vec<String>,
+}
+
+impl Translation {
+    /// Whether a tombstone could be removed before it is copied, without the mirror noticing.
+    pub fn has_brief_tombstones(&self) -> bool {
+        TopicSettings::from_overrides(&self.taken)
+            .is_ok_and(|it| it.compaction.is_some_and(|it| it.tombstone_age < LEAST_TOMBSTONE_AGE))
+    }
 }
 
 /// What the whole source cluster has set counts too: a topic that its brokers keep for a month is kept for a month.

@@ -123,6 +123,7 @@ class Shop:
 
 def test_settings_gaps_transactions_and_new_partitions_come_over(kafka, source_admin, source_topic, target, group):
     eager = {"cleanup.policy": "compact", "segment.ms": 100, "min.cleanable.dirty.ratio": 0}
+    brief = source_topic(1, {"cleanup.policy": "compact", "delete.retention.ms": 500})
     prices, ledger = source_topic(1, eager), source_topic(2, {"unclean.leader.election.enable": "true"})
     settings = kafka.librdkafka_settings() | QUIET
     producer, rounds = Producer(settings | {"compression.type": "zstd"}), itertools.count()
@@ -150,9 +151,10 @@ def test_settings_gaps_transactions_and_new_partitions_come_over(kafka, source_a
     source_admin.alter_consumer_group_offsets([position])[group].result(PATIENCE)
 
     file = java.write_properties(target.home / "client.properties", kafka.java_settings())
-    start = ["--from", kafka.bootstrap, "--client-config", file, "--topic", prices, "--topic", ledger]
+    start = ["--from", kafka.bootstrap, "--client-config", file, "--topic", prices, "--topic", ledger, "--topic", brief]
     findings = " ".join(target.ask("mirror", "start", "old", *start)["not_honoured"])
     assert f"Topic {ledger}: unclean.leader.election.enable=true" in findings and "passwords of" in findings
+    assert f"Topic {brief}: delete.retention.ms is under a minute" in findings
     assert "mirror promote old" in target.attempt("produce", ledger, stdin="mine\n").stderr
 
     source_admin.create_partitions([NewPartitions(ledger, 3)])[ledger].result(PATIENCE)

@@ -11,7 +11,7 @@ use rangelog_protocol::{
 use rangelog_runtime::{Runtime, Sabotage};
 
 use super::batches::{self, Comparison};
-use crate::source::Fetched;
+use crate::{settings::LEAST_TOMBSTONE_AGE, source::Fetched};
 
 /// Why a range does not go on.
 #[derive(Debug, PartialEq, Eq)]
@@ -57,12 +57,9 @@ pub(super) struct Tombstones {
 }
 
 impl Tombstones {
-    /// Any first copy would outlast a shorter time.
-    const LEAST_KEPT: Duration = Duration::from_secs(60);
-
     fn may_be_gone(&self, now_ms: i64) -> bool {
         let age = |last_ms: i64| Duration::from_millis(now_ms.saturating_sub(last_ms.max(self.made_ms)).max(0) as u64);
-        self.last_ms.is_some_and(|last_ms| age(last_ms) > self.kept_for.max(Self::LEAST_KEPT))
+        self.last_ms.is_some_and(|last_ms| age(last_ms) > self.kept_for.max(LEAST_TOMBSTONE_AGE))
     }
 }
 
