@@ -22,7 +22,7 @@ impl Principal {
         Ok(saved.collect())
     }
 
-    /// Makes a user as it was saved. One who exists only gains the grants, so a restore locks nobody out.
+    /// Makes a user as it was saved. One who exists keeps its password and its role, and gains the grants.
     pub async fn restore_user(&self, saved: SavedUser) -> Result<()> {
         let SavedUser { user: name, administrator, implicit, verifiers, grants } = saved;
         let role = if administrator { "administrator" } else { "user" };

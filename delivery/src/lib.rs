@@ -36,7 +36,7 @@ pub use coordinator::MemberInfo;
 pub use forward::check_group_name;
 pub use kinds::GroupKind;
 pub use partitions::{inherited_positions, position_number};
-pub use queue::{ShareOffset, queue_of};
+pub use queue::{LETTER_HEADERS, ShareOffset, queue_of};
 use rangelog_broker::{Broker, ReadPath, Topics, WritePath};
 use rangelog_cluster::{Cluster, InternalTopic};
 use rangelog_peer::Peers;

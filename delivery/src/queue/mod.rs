@@ -34,6 +34,7 @@ pub(crate) use rows::check;
 pub(crate) use share::Share;
 pub use share::ShareOffset;
 pub(crate) use state::Queue;
+pub use tasks::LETTER_HEADERS;
 
 use crate::{Delivery, partitions::partition_of};
 

@@ -76,3 +76,8 @@ pub(crate) fn producing(by: &api::Transactor) -> Result<Producing<'_>> {
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     ErrorKind::InvalidArgument.error(message)
 }
+
+/// The refusal of a request that passes for a retry of another.
+pub(crate) fn reused() -> Error {
+    ErrorKind::OutOfSequence.error("other records are stored under that number")
+}

@@ -14,7 +14,7 @@ use rangelog_protocol::{
     topic::{TopicSettings, check_name},
 };
 
-use super::{invalid, plan::Checked, positions, producing};
+use super::{invalid, plan::Checked, positions, producing, reused};
 use crate::{Backend, shared::topic_or_new};
 
 impl Backend {
@@ -67,7 +67,7 @@ impl Backend {
             return Ok(today);
         }
         let shares = self.writes.shares_of(topic, producer).await?;
-        let reused = || ErrorKind::OutOfSequence.error("other records are stored under that number");
+
         earlier
             .iter()
             .copied()

@@ -142,18 +142,28 @@ async fn send(io: &QueueIo, queue: &str, policy: &DeadLetters, letter: &Letter) 
     Ok(Sent::Stored)
 }
 
+/// What a queue puts after a dead letter's own headers, in this order.
+pub const LETTER_HEADERS: [&str; 6] = [
+    "rangelog.queue",
+    "rangelog.topic",
+    "rangelog.range",
+    "rangelog.offset",
+    "rangelog.timestamp",
+    "rangelog.attempts",
+];
+
 impl Letter {
     /// The record, with where it came from.
     fn copy(&self, queue: &str, origin: &Topic, record: Record) -> Record {
-        let headers = [
-            ("rangelog.queue", queue.to_owned()),
-            ("rangelog.topic", origin.name.clone()),
-            ("rangelog.range", self.source.number().to_string()),
-            ("rangelog.offset", self.offset.to_string()),
-            ("rangelog.timestamp", record.timestamp.to_string()),
-            ("rangelog.attempts", self.attempts.to_string()),
+        let values = [
+            queue.to_owned(),
+            origin.name.clone(),
+            self.source.number().to_string(),
+            self.offset.to_string(),
+            record.timestamp.to_string(),
+            self.attempts.to_string(),
         ];
-        with_headers(record, headers)
+        with_headers(record, LETTER_HEADERS.into_iter().zip(values))
     }
 
     /// As Kafka writes one (KIP-1191): without the record's own headers.
@@ -171,11 +181,11 @@ impl Letter {
             ("__dlq.errors.delivery.count", self.attempts.to_string()),
             ("__dlq.errors.message", why.to_owned()),
         ];
-        with_headers(Record { headers: Vec::new(), ..record.unwrap_or_default() }, headers)
+        with_headers(Record { headers: Vec::new(), ..record.unwrap_or_default() }, headers.into_iter())
     }
 }
 
-fn with_headers(mut record: Record, headers: [(&str, String); 6]) -> Record {
+fn with_headers(mut record: Record, headers: impl ExactSizeIterator<Item = (&'static str, String)>) -> Record {
     record.headers.truncate(MAX_HEADERS - headers.len());
     record.headers.extend(headers.map(|(name, value)| Header { name: name.to_owned(), value: Some(value.into()) }));
     record

@@ -3,6 +3,7 @@
 mod dead_letter;
 mod feeder;
 
+pub use dead_letter::LETTER_HEADERS;
 use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use rangelog_protocol::transaction::Isolation;

@@ -1,6 +1,7 @@
 //! Sends a dead letter to the topic that it came from, as the record that it was.
 
 use rangelog_access::{Need, Principal};
+use rangelog_delivery::LETTER_HEADERS;
 use rangelog_protocol::{
     Result,
     access::Permission::{Read, Write},
@@ -16,16 +17,6 @@ use crate::{
     native::invalid,
 };
 
-/// What a queue puts after a record's own headers.
-const ADDED: [&str; 6] = [
-    "rangelog.queue",
-    "rangelog.topic",
-    "rangelog.range",
-    "rangelog.offset",
-    "rangelog.timestamp",
-    "rangelog.attempts",
-];
-
 /// Where a dead letter came from.
 pub(super) struct Origin<'a> {
     pub topic: &'a str,
@@ -36,8 +27,10 @@ pub(super) struct Origin<'a> {
 impl<'a> Origin<'a> {
     /// `None` unless the record is a dead letter.
     pub fn of(record: &'a Record) -> Option<Self> {
-        let added =
-            record.headers.last_chunk::<{ ADDED.len() }>().filter(|added| added.iter().map(|it| &it.name).eq(ADDED))?;
+        let added = record
+            .headers
+            .last_chunk::<{ LETTER_HEADERS.len() }>()
+            .filter(|added| added.iter().map(|it| &it.name).eq(LETTER_HEADERS))?;
         let [_, topic, range, offset, ..] = added.each_ref().map(|it| str::from_utf8(it.value.as_deref()?).ok());
         Some(Self { topic: topic?, range: range?.parse().ok()?, offset: offset?.parse().ok()? })
     }
@@ -54,7 +47,7 @@ pub(super) async fn resend(backend: &Backend, who: &Principal, form: &Query) -> 
         let topic = backend.topics.get(origin.topic).await?;
         // A letter is given this key if it has none and its topic is compacted.
         let made_up = format!("{}/{}/{}", origin.topic, origin.range, origin.offset);
-        let own = &letter.headers[..letter.headers.len() - ADDED.len()];
+        let own = &letter.headers[..letter.headers.len() - LETTER_HEADERS.len()];
         let record = api::Record {
             key: letter.key.clone().filter(|key| *key != made_up),
             value: letter.value.clone(),

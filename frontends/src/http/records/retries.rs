@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 
 use rangelog_broker::RangeRead;
 use rangelog_protocol::{
-    ErrorKind, Offset, Result, api,
+    Offset, Result, api,
     batch::{Record, Records},
 };
 
-use crate::Backend;
+use crate::{Backend, native::reused};
 
 const READ_BYTES: usize = 1 << 20;
 
@@ -20,7 +20,7 @@ const READ_BYTES: usize = 1 << 20;
 pub(super) async fn check(backend: &Backend, sent: &api::ProduceRequest, stored: &api::ProduceResponse) -> Result<()> {
     let topic = backend.topics.get(&sent.topic).await?;
     let sealed_end = |range| topic.lineage.as_ref().and_then(|lineage| lineage.end_of(range));
-    let reused = || ErrorKind::OutOfSequence.error("other records are stored under that number");
+
     let mut claims = BTreeMap::<u32, BTreeMap<Offset, api::Record>>::new();
     for (at, record) in
         stored.positions.iter().zip(&sent.records).filter(|(at, _)| stored.duplicate || sealed_end(at.range).is_some())

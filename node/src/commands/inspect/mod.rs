@@ -12,8 +12,9 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use rangelog_cluster::Stored;
 use rangelog_protocol::{
+    NodeLabel,
+    batch::Records,
     lines::{Tail, Written},
-    {NodeLabel, batch::Records},
 };
 use rangelog_replication::{Store, StoreConfig};
 use rangelog_runtime::Runtime;
